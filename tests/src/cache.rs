@@ -1,0 +1,38 @@
+//! The folders in `$MARGAY_CACHE`, which several checkouts may use at once.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+pub use margay_cc::{cache_dir, sdk_dir};
+
+use crate::{OnFile, Result};
+
+/// NVIDIA's toolkit of a major version, with `bin/nvcc`.
+pub fn toolkit_dir(major: u32) -> PathBuf {
+    cache_dir().join(format!("cuda-{major}"))
+}
+
+/// The folder of NVIDIA's headers for CUDA 12 or 13.
+pub fn include_dir(major: u32) -> PathBuf {
+    if major == 12 {
+        sdk_dir()
+    } else {
+        toolkit_dir(major)
+    }
+    .join("include")
+}
+
+/// NVIDIA's samples as Debian ships them, with `Samples` and `Common`.
+pub fn samples_dir() -> PathBuf {
+    cache_dir().join("samples")
+}
+
+/// Waits until no other thread or process is working on `folder`, and keeps them out until the
+/// result is dropped.
+pub fn lock(folder: &Path) -> Result<File> {
+    let path = folder.with_added_extension("lock");
+    fs::create_dir_all(folder.parent().unwrap_or(folder)).on_file(folder)?;
+    let file = File::create(&path).on_file(&path)?;
+    file.lock().on_file(&path)?;
+    Ok(file)
+}

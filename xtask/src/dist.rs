@@ -1,0 +1,94 @@
+//! `cargo xtask dist`: the release, laid out as it is installed.
+
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use margay_tests::{Dist, repository};
+
+use crate::process::{Run, cargo};
+
+/// How a path in the distribution is made.
+enum Source {
+    /// It is this file from the package's release build.
+    Built(&'static str),
+    /// It is a symbolic link to this.
+    Link(&'static str),
+    /// This command from the repository writes it, given its path as the last argument. Cargo's
+    /// release folder is in `$RELEASE_DIR`.
+    Script(&'static [&'static str]),
+}
+
+use Source::{Built, Link, Script};
+
+/// The part that is no cargo package: kernels and initramfs images for `margay run --vm`.
+const GUEST: &str = "guest";
+
+/// Each path in the distribution, the package that it belongs to, and how it is made.
+#[rustfmt::skip]
+const CONTENTS: &[(&str, &str, Source)] = &[
+    ("bin/margay", "margay", Built("margay")),
+];
+
+/// Brings the distribution up to date, unless `$MARGAY_DIST` names another to test.
+pub fn refresh() -> Result<()> {
+    match env::var_os("MARGAY_DIST") {
+        Some(_) => Ok(()),
+        None => build(&[]),
+    }
+}
+
+/// Builds and lays out everything, or what belongs to the packages in `only`.
+pub fn build(only: &[String]) -> Result<()> {
+    for name in only {
+        let is_known = CONTENTS.iter().any(|(_, package, _)| package == name);
+        ensure!(
+            is_known,
+            "the distribution has nothing from a package named {name}"
+        );
+    }
+    let is_wanted = |package: &str| only.is_empty() || only.iter().any(|name| name == package);
+    let contents = CONTENTS.iter().filter(|(_, package, _)| is_wanted(package));
+
+    let packages = contents.clone().map(|(_, package, _)| *package);
+    let flags: Vec<_> = (packages.filter(|package| *package != GUEST))
+        .flat_map(|package| ["--package", package])
+        .collect();
+    if !flags.is_empty() {
+        cargo(&["build", "--release"]).args(flags).run()?;
+    }
+
+    let target = env::var_os("CARGO_TARGET_DIR").map_or("target".into(), PathBuf::from);
+    let release = repository().join(target).join("release");
+    for (path, _, source) in contents {
+        let path = Dist::default_root().join(path);
+        place(source, &release, &path).with_context(|| format!("making {}", path.display()))?;
+    }
+    Ok(())
+}
+
+fn place(source: &Source, release: &Path, path: &Path) -> Result<()> {
+    fs::create_dir_all(path.parent().context("it has no folder")?)?;
+    // Files are replaced, never rewritten, since running programs may have them mapped.
+    let fresh = path.with_added_extension("new");
+    let _ = fs::remove_file(&fresh);
+    match *source {
+        Built(name) => {
+            let built = release.join(name);
+            let modified = |path: &Path| fs::metadata(path)?.modified();
+            if modified(path).is_ok_and(|ours| modified(&built).is_ok_and(|new| ours > new)) {
+                return Ok(());
+            }
+            fs::copy(&built, &fresh).with_context(|| format!("copying {}", built.display()))?;
+        }
+        Link(target) => symlink(target, &fresh)?,
+        Script(words) => {
+            let mut command = Command::new(repository().join(words[0]));
+            command.args(&words[1..]).arg(path);
+            return command.env("RELEASE_DIR", release).run();
+        }
+    }
+    Ok(fs::rename(&fresh, path)?)
+}

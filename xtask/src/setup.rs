@@ -1,0 +1,299 @@
+//! `cargo xtask setup`: installs what a Debian 12 machine lacks, and says what.
+//!
+//! Debian's packages are installed on the system. All else goes to `$MARGAY_CACHE`.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+use margay_tests::cache;
+use tempfile::TempDir;
+
+use crate::process::{Run, exists};
+
+/// What building the distribution and programs for it needs, and booting a guest.
+const BASE_PACKAGES: &[&str] = &[
+    "busybox-static",
+    "clang-22",
+    "cpio",
+    "g++",
+    "gcc-12",
+    "libelf1",
+    "make",
+    "python3-pip",
+    "qemu-system-x86",
+    "unzip",
+    "xz-utils",
+    "zstd",
+];
+
+/// What some samples need besides.
+const SAMPLE_PACKAGES: &[&str] = &["libboost-dev", "libomp-22-dev"];
+
+/// What other tests and the linters need.
+const TEST_PACKAGES: &[&str] = &["shellcheck"];
+
+/// The headers and libdevice that clang compiles against. It includes one of cuRAND's unasked.
+const SDK_WHEELS: &[&str] = &[
+    "nvidia-cuda-cccl-cu12==12.9.27",
+    "nvidia-cuda-nvcc-cu12==12.9.86",
+    "nvidia-cuda-profiler-api-cu12==12.9.79",
+    "nvidia-cuda-runtime-cu12==12.9.79",
+    "nvidia-curand-cu12==10.3.10.19",
+];
+
+const NVCC_13_WHEELS: &[&str] = &[
+    "nvidia-cuda-cccl==13.0.85",
+    "nvidia-cuda-crt==13.0.88",
+    "nvidia-cuda-nvcc==13.0.88",
+    "nvidia-cuda-profiler-api==13.0.85",
+    "nvidia-cuda-runtime==13.0.96",
+    "nvidia-nvvm==13.0.88",
+];
+
+/// From conda-forge, because the wheels of CUDA 12 hold no nvcc.
+const NVCC_12_PACKAGES: &[&str] = &[
+    "cuda-version=12.9",
+    "cuda-cudart-dev",
+    "cuda-cudart-static",
+    "cuda-driver-dev",
+    "cuda-nvcc-impl",
+    "cuda-profiler-api",
+];
+
+const SAMPLES_PACKAGE: &str = "nvidia-cuda-samples";
+
+/// Installs what the demonstration needs.
+pub fn base() -> Result<()> {
+    install_packages(BASE_PACKAGES)?;
+    provide("CUDA 12.9's headers", &cache::sdk_dir(), SDK_WHEELS, sdk)?;
+    provide(
+        "NVIDIA's CUDA samples",
+        &cache::samples_dir(),
+        &[SAMPLES_PACKAGE],
+        unpack_samples,
+    )
+}
+
+/// Installs what any sample needs.
+pub fn samples() -> Result<()> {
+    install_packages(&[BASE_PACKAGES, SAMPLE_PACKAGES].concat())?;
+    base()
+}
+
+/// Installs what any test needs.
+pub fn everything() -> Result<()> {
+    install_packages(&[BASE_PACKAGES, SAMPLE_PACKAGES, TEST_PACKAGES].concat())?;
+    base()?;
+    provide(
+        "nvcc 13.0",
+        &cache::toolkit_dir(13),
+        NVCC_13_WHEELS,
+        nvcc_13,
+    )?;
+    if exists("micromamba") {
+        provide(
+            "nvcc 12.9",
+            &cache::toolkit_dir(12),
+            NVCC_12_PACKAGES,
+            nvcc_12,
+        )?;
+    } else if !cache::toolkit_dir(12).exists() {
+        eprintln!("The tests that need nvcc 12.9 will be skipped. Install micromamba to get it.");
+    }
+    Ok(())
+}
+
+/// Installs Python packages into a folder of the cache, to be put on `PYTHONPATH`.
+pub fn python_packages(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let folder = cache::cache_dir().join(name);
+    provide(&packages.join(" and "), &folder, packages, |folder| {
+        pip("install")
+            .arg("--target")
+            .arg(folder)
+            .args(packages)
+            .run()
+    })?;
+    Ok(folder)
+}
+
+/// Fills `folder` with `fill`, unless it was filled from the same `packages` before.
+fn provide(
+    what: &str,
+    folder: &Path,
+    packages: &[&str],
+    fill: impl FnOnce(&Path) -> Result<()>,
+) -> Result<()> {
+    let _lock = cache::lock(folder)?;
+    let (receipt, wanted) = (folder.join(".packages"), packages.join("\n"));
+    if fs::read_to_string(&receipt).is_ok_and(|installed| installed == wanted) {
+        return Ok(());
+    }
+    eprintln!("Installing {what} into {}", folder.display());
+    if folder.exists() {
+        fs::remove_dir_all(folder)?;
+    }
+    fill(folder).with_context(|| format!("installing {what}"))?;
+    Ok(fs::write(receipt, wanted)?)
+}
+
+fn install_packages(packages: &[&str]) -> Result<()> {
+    let mut query = Command::new("dpkg-query");
+    query.args(["--show", "--showformat", "${db:Status-Status} ${Package}\n"]);
+    let known = query.read().with_context(|| {
+        format!(
+            "this needs Debian 12; elsewhere install {} by hand",
+            packages.join(", ")
+        )
+    })?;
+    let installed: Vec<_> = known
+        .lines()
+        .filter_map(|line| line.strip_prefix("installed "))
+        .collect();
+    let missing: Vec<_> = packages
+        .iter()
+        .copied()
+        .filter(|name| !installed.contains(name))
+        .collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    eprintln!("Installing Debian's {}", missing.join(", "));
+    // One unreachable source fails the update, though the packages may all be in the others.
+    if let Err(error) = apt_as_root()?.arg("update").run() {
+        eprintln!("{error}");
+    }
+    let install = ["install", "--yes", "--no-install-recommends"];
+    apt_as_root()?.args(install).args(missing).read().map(drop)
+}
+
+fn apt_as_root() -> Result<Command> {
+    let is_root = fs::metadata("/proc/self")?.uid() == 0;
+    if !is_root && !exists("sudo") {
+        bail!("installing packages needs root, and there is no sudo; install them as root");
+    }
+    let mut command = Command::new(if is_root { "env" } else { "sudo" });
+    command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]);
+    command.args(["-o", "DPkg::Lock::Timeout=300"]);
+    Ok(command)
+}
+
+fn pip(verb: &str) -> Command {
+    let mut command = Command::new("python3");
+    command.args(["-m", "pip", verb, "--quiet", "--only-binary=:all:"]);
+    command.env("PIP_ROOT_USER_ACTION", "ignore");
+    command
+}
+
+/// Unpacks NVIDIA's wheels, each of which holds `nvidia/NAME/`, and merges those folders.
+fn merge_wheels(wheels: &[&str], folder: &Path) -> Result<()> {
+    let work = TempDir::new_in(cache::cache_dir())?;
+    pip("download")
+        .arg("--no-deps")
+        .arg("--dest")
+        .arg(work.path())
+        .args(wheels)
+        .run()?;
+    for wheel in fs::read_dir(&work)?.collect::<Result<Vec<_>, _>>()? {
+        let mut unzip = Command::new("unzip");
+        unzip
+            .arg("-qo")
+            .arg(wheel.path())
+            .current_dir(&work)
+            .run()?;
+    }
+    fs::create_dir_all(folder)?;
+    for part in fs::read_dir(work.path().join("nvidia"))? {
+        let part = part?.path();
+        if part.is_dir() {
+            Command::new("cp")
+                .arg("-rlfT")
+                .arg(part)
+                .arg(folder)
+                .run()?;
+        }
+    }
+    Ok(())
+}
+
+fn sdk(folder: &Path) -> Result<()> {
+    merge_wheels(SDK_WHEELS, folder)?;
+    // Programs are to link against Margay's libraries. clang only wants to see these folders.
+    for (unused, empty) in [("lib", "lib64"), ("bin", "bin")] {
+        fs::remove_dir_all(folder.join(unused))?;
+        fs::create_dir(folder.join(empty))?;
+    }
+    Ok(())
+}
+
+fn nvcc_13(folder: &Path) -> Result<()> {
+    merge_wheels(NVCC_13_WHEELS, folder)?;
+    Ok(symlink("libcudart.so.13", folder.join("lib/libcudart.so"))?)
+}
+
+fn nvcc_12(folder: &Path) -> Result<()> {
+    let mut create = Command::new("micromamba");
+    create.args([
+        "create",
+        "--quiet",
+        "--yes",
+        "--channel",
+        "conda-forge",
+        "--prefix",
+    ]);
+    create.arg(folder).args(NVCC_12_PACKAGES).read().map(drop)
+}
+
+/// The samples are in `contrib`, which few machines list. apt is given sources and a state of its
+/// own for them, on the mirror that the machine uses for `main`.
+fn unpack_samples(folder: &Path) -> Result<()> {
+    let mut mirrors = Command::new("apt-get");
+    mirrors.args([
+        "indextargets",
+        "--no-release-info",
+        "--format",
+        "$(REPO_URI)",
+    ]);
+    let mirrors = mirrors
+        .args(["Release: bookworm", "Component: main"])
+        .read()?;
+    let mirror = mirrors
+        .lines()
+        .next()
+        .context("apt has no source for Debian 12 (bookworm)")?;
+
+    let work = TempDir::new_in(cache::cache_dir())?;
+    let within = |name: &str| work.path().join(name);
+    let keys = "/usr/share/keyrings/debian-archive-keyring.gpg";
+    let source = format!("deb [signed-by={keys}] {mirror} bookworm contrib\n");
+    fs::write(within("sources.list"), source)?;
+    fs::create_dir_all(within("lists/partial"))?;
+    fs::create_dir(within("none"))?;
+    for verb in [&["update"][..], &["download", SAMPLES_PACKAGE]] {
+        let mut apt = Command::new("apt-get");
+        for (option, name) in [
+            ("Dir::Etc::SourceList", "sources.list"),
+            ("Dir::Etc::SourceParts", "none"),
+            ("Dir::State::Lists", "lists"),
+            ("Dir::Cache", "none"),
+        ] {
+            apt.arg(format!("-o{option}={}", within(name).display()));
+        }
+        // apt's own user cannot reach a folder in the cache.
+        apt.args(["-qq", "-oAPT::Sandbox::User=root"]);
+        apt.args(verb).current_dir(&work).run()?;
+    }
+    let mut files = fs::read_dir(&work)?.flatten().map(|entry| entry.path());
+    let package = files.find(|path| path.extension().is_some_and(|kind| kind == "deb"));
+    let mut unpack = Command::new("dpkg");
+    unpack
+        .arg("-x")
+        .arg(package.context("apt downloaded nothing")?);
+    unpack.arg(within("root")).run()?;
+    Ok(fs::rename(
+        within("root/usr/share/doc/nvidia-cuda-toolkit/examples"),
+        folder,
+    )?)
+}
