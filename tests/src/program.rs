@@ -60,6 +60,9 @@ pub struct Program {
 }
 
 impl Program {
+    /// The folders whose programs check themselves, and need nothing but CUDA.
+    pub const SELF_CHECKING: [&str; 3] = ["driver", "runtime", "compiler"];
+
     /// The program in `source`, a path that is absolute or within [`programs_dir`].
     pub fn new(source: impl AsRef<Path>) -> Self {
         Self {
@@ -69,24 +72,26 @@ impl Program {
         }
     }
 
-    /// The programs that check themselves and need nothing but CUDA, each with its folder's name.
-    pub fn self_checking() -> Result<Vec<(&'static str, Self)>> {
-        let mut programs = Vec::new();
-        for (folder, runtime) in [
-            ("driver", "none"),
-            ("runtime", "shared"),
-            ("compiler", "shared"),
-        ] {
-            if !programs_dir().join(folder).exists() {
-                continue;
-            }
-            for source in entries(&programs_dir().join(folder))? {
-                if has_extension(&source, &["c", "cpp", "cu"]) {
-                    programs.push((folder, Self::new(source).flags(["-cudart", runtime])));
-                }
-            }
-        }
-        Ok(programs)
+    /// Every program that lies directly in a folder of [`programs_dir`].
+    pub fn all_in(folder: &str) -> Result<Vec<Self>> {
+        let runtime = if folder == "driver" { "none" } else { "shared" };
+        let folder = programs_dir().join(folder);
+        let sources = if folder.exists() {
+            entries(&folder)?
+        } else {
+            Vec::new()
+        };
+        let sources = sources
+            .into_iter()
+            .filter(|path| has_extension(path, &["c", "cpp", "cu"]));
+        Ok(sources
+            .map(|source| Self::new(source).flags(["-cudart", runtime]))
+            .collect())
+    }
+
+    /// Its source file.
+    pub fn source(&self) -> &Path {
+        &self.source
     }
 
     /// The source's name without its extension.
@@ -113,7 +118,7 @@ impl Program {
         let own_flags = text
             .lines()
             .filter_map(|line| line.strip_prefix("// build:"));
-        let mut flags = vec!["-Xcompiler", "-Wall,-Wextra", "-lcuda"];
+        let mut flags = vec!["-Xcompiler", "-Wall,-Wextra", "-lcuda", "-lm"];
         flags.extend(self.flags.iter().map(String::as_str));
         flags.extend(own_flags.flat_map(str::split_whitespace));
         let kernels: Vec<_> = text.lines().filter_map(included_kernels).collect();

@@ -169,6 +169,14 @@ impl Sample {
         job.args(self.options.split_whitespace())
     }
 
+    /// What it prints when it finds its result right, if its exit status does not say.
+    pub fn text_when_right(&self) -> Option<&'static str> {
+        match self.check {
+            Check::Prints(text) => Some(text),
+            Check::None | Check::Status => None,
+        }
+    }
+
     /// The verdict on a run, and the reason for it.
     pub fn judge(&self, outcome: &Outcome) -> (Verdict, String) {
         let lines = || {

@@ -10,12 +10,14 @@ fn main() -> Result<ExitCode> {
     let mut trials = Vec::new();
     for place in Place::ALL {
         let runner = Arc::new(Runner::new(place, 2)?);
-        for (folder, program) in Program::self_checking()? {
-            let name = format!("{}::{folder}::{}", place.name(), program.name());
-            let runner = Arc::clone(&runner);
-            trials.push(trial(name, move || {
-                runner.run(&Job::new(program.build()?))?.passed().map(drop)
-            }));
+        for folder in Program::SELF_CHECKING {
+            for program in Program::all_in(folder)? {
+                let name = format!("{}::{folder}::{}", place.name(), program.name());
+                let runner = Arc::clone(&runner);
+                trials.push(trial(name, move || {
+                    runner.run(&Job::new(program.build()?))?.passed().map(drop)
+                }));
+            }
         }
     }
     Ok(run_trials(trials))

@@ -1,9 +1,13 @@
 //! `cargo xtask`: sets up, builds and tests Margay.
 
+mod check;
 mod dist;
+mod gpu_kit;
 mod process;
 mod samples;
 mod setup;
+
+use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
@@ -22,12 +26,42 @@ enum Task {
     },
     /// Build and run NVIDIA's CUDA samples
     Samples(samples::Args),
+    /// Boot a guest and run three of NVIDIA's samples in it
+    Demo,
+    /// Run the tests
+    Test {
+        /// Run the slow ones too
+        #[arg(long)]
+        full: bool,
+    },
+    /// Run rustfmt, clippy, shellcheck, ruff and mypy
+    Lint,
+    /// Assemble target/gpu-kit, which tests Margay on a machine with an NVIDIA GPU
+    GpuKit {
+        /// Run a small kit on the CPU device instead
+        #[arg(long)]
+        rehearse: bool,
+    },
 }
 
-fn main() -> Result<()> {
-    match Task::parse() {
+fn main() -> ExitCode {
+    match run(Task::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(task: Task) -> Result<()> {
+    match task {
         Task::Setup => setup::everything(),
         Task::Dist { only } => dist::build(&only),
         Task::Samples(args) => samples::run(&args),
+        Task::Demo => check::demo(),
+        Task::Test { full } => check::test(full),
+        Task::Lint => check::lint(),
+        Task::GpuKit { rehearse } => gpu_kit::run(rehearse),
     }
 }

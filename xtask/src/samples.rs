@@ -15,6 +15,8 @@ use crate::{dist, setup};
 
 /// How many of the core samples must be verified or have run.
 const CORE_TARGET: usize = 90;
+/// The slowest samples take minutes on two cores, and longer in an emulated guest.
+const TIMEOUT_SECONDS: u64 = 900;
 /// A reason is cut to this many characters; the sample's log has it all.
 const REASON_WIDTH: usize = 100;
 
@@ -30,25 +32,37 @@ const VERDICTS: [(Verdict, &str); 5] = [
 pub struct Args {
     /// Run them in a QEMU guest
     #[arg(long)]
-    pub vm: bool,
+    vm: bool,
     /// Run them on the CPU device alone, without Margay's channel and worker
     #[arg(long, conflicts_with_all = ["vm", "gpus"])]
-    pub native: bool,
+    native: bool,
     /// A GPU to run them on, as for `margay run` [default: two CPU devices]
     #[arg(long = "gpu", value_name = "SPEC")]
-    pub gpus: Vec<String>,
+    gpus: Vec<String>,
     /// Only those that `cargo xtask test` runs
     #[arg(long, conflicts_with = "names")]
-    pub quick: bool,
+    quick: bool,
     /// Stop a sample after this many seconds
-    #[arg(long, value_name = "SECONDS", default_value_t = 900)]
-    pub timeout: u64,
+    #[arg(long, value_name = "SECONDS", default_value_t = TIMEOUT_SECONDS)]
+    timeout: u64,
     /// The samples [default: the core group]
     #[arg(value_name = "NAME")]
-    pub names: Vec<String>,
+    names: Vec<String>,
 }
 
 impl Args {
+    /// The core samples, or the quick ones, through Margay on the CPU device.
+    pub fn for_tests(vm: bool, quick: bool) -> Self {
+        Self {
+            vm,
+            quick,
+            native: false,
+            gpus: Vec::new(),
+            timeout: TIMEOUT_SECONDS,
+            names: Vec::new(),
+        }
+    }
+
     fn place(&self) -> Place {
         match (self.vm, self.native) {
             (true, _) => Place::Guest,

@@ -32,8 +32,7 @@ const BASE_PACKAGES: &[&str] = &[
 /// What some samples need besides.
 const SAMPLE_PACKAGES: &[&str] = &["libboost-dev", "libomp-22-dev"];
 
-/// What other tests and the linters need.
-const TEST_PACKAGES: &[&str] = &["shellcheck"];
+const LINTER_PACKAGES: &[&str] = &["python3-pip", "shellcheck"];
 
 /// The headers and libdevice that clang compiles against. It includes one of cuRAND's unasked.
 const SDK_WHEELS: &[&str] = &[
@@ -83,10 +82,14 @@ pub fn samples() -> Result<()> {
     base()
 }
 
+/// Installs what the linters need.
+pub fn linters() -> Result<()> {
+    install_packages(LINTER_PACKAGES)
+}
+
 /// Installs what any test needs.
 pub fn everything() -> Result<()> {
-    install_packages(&[BASE_PACKAGES, SAMPLE_PACKAGES, TEST_PACKAGES].concat())?;
-    base()?;
+    samples()?;
     provide(
         "nvcc 13.0",
         &cache::toolkit_dir(13),
