@@ -1,0 +1,77 @@
+//! What the backend needs from whoever has the GPUs.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Instant;
+
+/// Why a node or a worker did not do something.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Failure {
+    /// Nothing has changed, and the client can go on.
+    #[error("{0}")]
+    Refused(String),
+    /// The worker is dead, or in a state that nobody knows.
+    #[error("{0}")]
+    Broken(String),
+}
+
+/// Bytes of a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    /// The first.
+    pub offset: u64,
+    /// How many.
+    pub len: u64,
+}
+
+/// The two eventfds of a command queue.
+#[derive(Debug)]
+pub struct Bells {
+    /// Wakes the worker's thread.
+    pub doorbell: OwnedFd,
+    /// Written by the worker to wake the client's.
+    pub wakeup: OwnedFd,
+}
+
+/// A source of workers.
+pub trait Host: Send + Sync {
+    /// Admits one boot of the VM. Must not block.
+    fn admit(&self) -> Arc<dyn Tenant>;
+}
+
+/// One boot of the VM, whose clients may share memory with each other and with nobody else.
+pub trait Tenant: Send + Sync {
+    /// Starts a worker. The calling thread outlives it.
+    fn start_worker(&self) -> Result<(Box<dyn Worker>, Box<dyn Control>), Failure>;
+}
+
+/// A worker's process. Dropping it kills and reaps it.
+pub trait Worker: Send + Sync {
+    /// For killing it, and learning of its death.
+    fn pidfd(&self) -> BorrowedFd<'_>;
+    /// Returns once neither the worker nor its GPUs touch guest memory, or fails at `deadline`.
+    fn pause(&mut self, deadline: Instant) -> Result<(), Failure>;
+    /// Undoes `pause`.
+    fn resume(&mut self) -> Result<(), Failure>;
+}
+
+/// Requests to a worker. Each may block for long, but fails once the worker is dead.
+pub trait Control {
+    /// Exchanges greetings, which mean nothing to the backend.
+    fn hello(&mut self, greeting: &[u8]) -> Result<Vec<u8>, Failure>;
+    /// Maps `extents` of `file` back to back at `address`.
+    fn map(
+        &mut self,
+        address: u64,
+        file: BorrowedFd<'_>,
+        extents: &[Extent],
+    ) -> Result<(), Failure>;
+    /// Returns once the worker and its driver have let go of that memory.
+    fn unmap(&mut self, address: u64, len: u64) -> Result<(), Failure>;
+    /// Serves the command queue at `address` until its memory is unmapped.
+    fn open_queue(&mut self, address: u64) -> Result<Bells, Failure>;
+    /// Takes one of the driver's shareable descriptors.
+    fn export(&mut self, ticket: u64) -> Result<OwnedFd, Failure>;
+    /// Hands one over, for a ticket.
+    fn import(&mut self, descriptor: BorrowedFd<'_>) -> Result<u64, Failure>;
+}
