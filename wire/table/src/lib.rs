@@ -14,7 +14,8 @@ use std::{env, fs};
 pub use model::*;
 pub use parse::{ParseError, parse};
 
-const SOURCES: [(&str, &str); 9] = [
+/// The table's files, as topic and text.
+pub const SOURCES: [(&str, &str); 9] = [
     ("channel", include_str!("../calls/channel.calls")),
     ("devices", include_str!("../calls/devices.calls")),
     ("modules", include_str!("../calls/modules.calls")),

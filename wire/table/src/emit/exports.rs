@@ -94,7 +94,7 @@ fn export(entry: &Entry, symbol: &str, default_stream: &str) -> String {
 }
 
 /// An expression that turns the raw argument into its safe type.
-fn safe_value(param: &Param) -> String {
+pub fn safe_value(param: &Param) -> String {
     let name = &param.name;
     let len = param.len.as_ref().map(|len| match len {
         Length::Value(len) => len.clone(),

@@ -4,12 +4,12 @@ mod driver;
 mod exports;
 
 pub use driver::driver;
-pub use exports::{exports, fallbacks};
+pub use exports::{exports, fallbacks, safe_value};
 
 use crate::{Entry, Mode, Param};
 
 /// The parameter's type in the C function.
-fn c_type(param: &Param) -> String {
+pub fn c_type(param: &Param) -> String {
     let name = &param.type_name;
     match param.mode {
         Mode::Value => name.clone(),
@@ -20,7 +20,7 @@ fn c_type(param: &Param) -> String {
 }
 
 /// The parameter's type in an implementation, where no raw pointer is left.
-fn safe_type(param: &Param) -> String {
+pub fn safe_type(param: &Param) -> String {
     let name = &param.type_name;
     match (param.mode, &param.len) {
         (Mode::Value, _) => name.clone(),
@@ -32,7 +32,8 @@ fn safe_type(param: &Param) -> String {
     }
 }
 
-fn join<T>(
+/// Formats each item, and joins the texts.
+pub fn join<T>(
     items: impl IntoIterator<Item = T>,
     separator: &str,
     format: impl Fn(T) -> String,
@@ -44,7 +45,8 @@ fn join<T>(
         .join(separator)
 }
 
-fn c_signature(entry: &Entry) -> String {
+/// The parameter list of the C function.
+pub fn c_signature(entry: &Entry) -> String {
     join(entry.c_params(), ", ", |param| {
         format!("{}: {}", param.name, c_type(param))
     })
