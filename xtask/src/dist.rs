@@ -26,10 +26,20 @@ use Source::{Built, Link, Script};
 /// The part that is no cargo package: kernels and initramfs images for `margay run --vm`.
 const GUEST: &str = "guest";
 
+/// Makes a library of one major version of the runtime.
+const LINK_CUDART: &str = "guest-driver/cudart/link.sh";
+
 /// Each path in the distribution, the package that it belongs to, and how it is made.
 #[rustfmt::skip]
 const CONTENTS: &[(&str, &str, Source)] = &[
     ("bin/margay", "margay", Built("margay")),
+    ("lib/margay/libcudart.so.12", "margay-cudart", Script(&[LINK_CUDART, "12"])),
+    ("lib/margay/libcudart.so.13", "margay-cudart", Script(&[LINK_CUDART, "13"])),
+    ("lib/margay/libcudart.so", "margay-cudart", Link("libcudart.so.12")),
+    ("lib/margay/libcudart_static.a", "margay-cudart", Script(&[LINK_CUDART, "12"])),
+    ("lib/margay/cuda13/libcudart.so", "margay-cudart", Link("../libcudart.so.13")),
+    ("lib/margay/cuda13/libcudart_static.a", "margay-cudart", Script(&[LINK_CUDART, "13"])),
+    ("lib/margay/libmargay-audit.so", "margay-audit", Built("libmargay_audit.so")),
 ];
 
 /// Brings the distribution up to date, unless `$MARGAY_DIST` names another to test.
