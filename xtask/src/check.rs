@@ -120,7 +120,7 @@ fn in_repository(program: &str) -> Command {
 }
 
 pub fn test(full: bool) -> Result<()> {
-    setup::everything()?;
+    setup::tests(full)?;
     dist::refresh()?;
     let mut steps = Steps::default();
     steps.run("cargo test", || {

@@ -41,7 +41,7 @@ const NOT_NEEDED: [&str; 13] = [
 ];
 
 pub fn run(rehearse_it: bool) -> Result<()> {
-    setup::everything()?;
+    setup::tests(!rehearse_it)?;
     dist::refresh()?;
     if rehearse_it {
         return rehearse();

@@ -56,7 +56,7 @@ fn main() -> ExitCode {
 
 fn run(task: Task) -> Result<()> {
     match task {
-        Task::Setup => setup::everything(),
+        Task::Setup => setup::linters().and_then(|()| setup::tests(true)),
         Task::Dist { only } => dist::build(&only),
         Task::Samples(args) => samples::run(&args),
         Task::Demo => check::demo(),

@@ -97,8 +97,7 @@ struct Row {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    args.samples()?;
-    setup::samples()?;
+    setup::samples(args.samples()?.iter().any(|sample| sample.pace == Pace::Slow))?;
     dist::refresh()?;
     report(args)
 }

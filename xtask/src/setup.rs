@@ -29,8 +29,11 @@ const BASE_PACKAGES: &[&str] = &[
     "zstd",
 ];
 
-/// What some samples need besides.
-const SAMPLE_PACKAGES: &[&str] = &["libboost-dev", "libomp-22-dev"];
+/// What cudaOpenMP needs besides.
+const OPENMP_PACKAGES: &[&str] = &["libomp-22-dev"];
+
+/// The large packages that two of the slow samples need: interval and simpleMPI.
+const SLOW_SAMPLE_PACKAGES: &[&str] = &["libboost-dev", "libmpich-dev", "mpich"];
 
 const LINTER_PACKAGES: &[&str] = &["python3-pip", "shellcheck"];
 
@@ -76,9 +79,10 @@ pub fn base() -> Result<()> {
     )
 }
 
-/// Installs what any sample needs.
-pub fn samples() -> Result<()> {
-    install_packages(&[BASE_PACKAGES, SAMPLE_PACKAGES].concat())?;
+/// Installs what the quick samples need, and with `slow` what any does.
+pub fn samples(slow: bool) -> Result<()> {
+    let more = if slow { SLOW_SAMPLE_PACKAGES } else { &[] };
+    install_packages(&[BASE_PACKAGES, OPENMP_PACKAGES, more].concat())?;
     base()
 }
 
@@ -87,9 +91,9 @@ pub fn linters() -> Result<()> {
     install_packages(LINTER_PACKAGES)
 }
 
-/// Installs what any test needs.
-pub fn everything() -> Result<()> {
-    samples()?;
+/// Installs what the tests need, and with `slow` what the full tests do.
+pub fn tests(slow: bool) -> Result<()> {
+    samples(slow)?;
     provide(
         "nvcc 13.0",
         &cache::toolkit_dir(13),
