@@ -1,0 +1,181 @@
+//! Arrays, mipmaps, textures and surfaces.
+
+use std::sync::Arc;
+
+use margay_abi::*;
+
+use crate::check::{given, valid};
+use crate::memory::array::{self, ARRAYS, MIPMAPS, Mipmap};
+use crate::texture::{SURFACES, SurfaceObject, TEXTURES, TextureObject};
+use crate::{context, device};
+
+pub fn cuArrayCreate_v2(created: Out<Array>, shape: Option<&ArrayDescriptor>) -> Result {
+    let ArrayDescriptor {
+        width,
+        height,
+        format,
+        channels,
+    } = *given(shape)?;
+    let shape = Array3DDescriptor {
+        width,
+        height,
+        format,
+        channels,
+        ..Default::default()
+    };
+    cuArray3DCreate_v2(created, Some(&shape))
+}
+
+pub fn cuArray3DCreate_v2(created: Out<Array>, shape: Option<&Array3DDescriptor>) -> Result {
+    let context = context::current()?;
+    created
+        .require()?
+        .set(ARRAYS.add(array::Array::new(&context, *given(shape)?)?));
+    Ok(())
+}
+
+fn get(array: Array) -> Result<Arc<array::Array>> {
+    context::current()?;
+    ARRAYS.get(array)
+}
+
+pub fn cuArrayGetDescriptor_v2(shape: Out<ArrayDescriptor>, array: Array) -> Result {
+    let Array3DDescriptor {
+        width,
+        height,
+        depth,
+        format,
+        channels,
+        ..
+    } = get(array)?.shape;
+    valid(depth == 0)?;
+    shape.set(ArrayDescriptor {
+        width,
+        height,
+        format,
+        channels,
+    })
+}
+
+pub fn cuArray3DGetDescriptor_v2(shape: Out<Array3DDescriptor>, array: Array) -> Result {
+    shape.set(get(array)?.shape)
+}
+
+// No array is sparse, planar or without memory, and for any other these questions are invalid.
+
+pub fn cuArrayGetSparseProperties(_properties: Out<SparseProperties>, array: Array) -> Result {
+    get(array).and(Err(Status::INVALID_VALUE))
+}
+
+pub fn cuArrayGetMemoryRequirements(
+    _requirements: Out<MemoryRequirements>,
+    array: Array,
+    ordinal: Device,
+) -> Result {
+    get(array)
+        .and(device::get(ordinal))
+        .and(Err(Status::INVALID_VALUE))
+}
+
+pub fn cuArrayGetPlane(_plane: Out<Array>, array: Array, _index: u32) -> Result {
+    get(array).and(Err(Status::INVALID_VALUE))
+}
+
+pub fn cuMipmappedArrayGetSparseProperties(
+    _properties: Out<SparseProperties>,
+    mipmap: MipmappedArray,
+) -> Result {
+    MIPMAPS.get(mipmap).and(Err(Status::INVALID_VALUE))
+}
+
+pub fn cuMipmappedArrayGetMemoryRequirements(
+    _requirements: Out<MemoryRequirements>,
+    mipmap: MipmappedArray,
+    ordinal: Device,
+) -> Result {
+    MIPMAPS
+        .get(mipmap)
+        .and(device::get(ordinal))
+        .and(Err(Status::INVALID_VALUE))
+}
+
+pub fn cuArrayDestroy(array: Array) -> Result {
+    valid(!get(array)?.is_level)?;
+    context::current()?.drain();
+    ARRAYS.remove(array).map(drop)
+}
+
+pub fn cuMipmappedArrayCreate(
+    created: Out<MipmappedArray>,
+    shape: Option<&Array3DDescriptor>,
+    levels: u32,
+) -> Result {
+    let context = context::current()?;
+    created
+        .require()?
+        .set(MIPMAPS.add(Mipmap::new(&context, *given(shape)?, levels)?));
+    Ok(())
+}
+
+pub fn cuMipmappedArrayGetLevel(array: Out<Array>, mipmap: MipmappedArray, level: u32) -> Result {
+    context::current()?;
+    array.set(given(MIPMAPS.get(mipmap)?.levels.get(level as usize))?.0)
+}
+
+pub fn cuMipmappedArrayDestroy(mipmap: MipmappedArray) -> Result {
+    context::current()?.drain();
+    MIPMAPS
+        .remove(mipmap)?
+        .levels
+        .iter()
+        .try_for_each(|&(level, _)| ARRAYS.remove(level).map(drop))
+}
+
+pub fn cuTexObjectCreate(
+    created: Out<u64>,
+    resource: Option<&ResourceDesc>,
+    sampling: Option<&TextureDesc>,
+    view: Option<&ResourceViewDesc>,
+) -> Result {
+    let context = context::current()?;
+    let texture = TextureObject::new(
+        &context,
+        *given(resource)?,
+        *given(sampling)?,
+        view.copied(),
+    )?;
+    created.require()?.set(TEXTURES.add(texture));
+    Ok(())
+}
+
+pub fn cuTexObjectDestroy(texture: u64) -> Result {
+    context::current()?.retire(&TEXTURES, texture)
+}
+
+pub fn cuTexObjectGetResourceDesc(resource: Out<ResourceDesc>, texture: u64) -> Result {
+    resource.set(context::current().and(TEXTURES.get(texture))?.resource)
+}
+
+pub fn cuTexObjectGetTextureDesc(sampling: Out<TextureDesc>, texture: u64) -> Result {
+    sampling.set(context::current().and(TEXTURES.get(texture))?.sampling)
+}
+
+pub fn cuTexObjectGetResourceViewDesc(view: Out<ResourceViewDesc>, texture: u64) -> Result {
+    view.set(given(context::current().and(TEXTURES.get(texture))?.view)?)
+}
+
+pub fn cuSurfObjectCreate(created: Out<u64>, resource: Option<&ResourceDesc>) -> Result {
+    let context = context::current()?;
+    created
+        .require()?
+        .set(SURFACES.add(SurfaceObject::new(&context, *given(resource)?)?));
+    Ok(())
+}
+
+pub fn cuSurfObjectDestroy(surface: u64) -> Result {
+    context::current()?.retire(&SURFACES, surface)
+}
+
+pub fn cuSurfObjectGetResourceDesc(resource: Out<ResourceDesc>, surface: u64) -> Result {
+    resource.set(context::current().and(SURFACES.get(surface))?.resource)
+}

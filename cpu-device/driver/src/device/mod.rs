@@ -1,0 +1,187 @@
+//! The devices that this process sees, and their memory budgets.
+
+mod attributes;
+
+use std::env;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use margay_abi::{self as abi, Location, LocationType, Result, Status, Uuid, visible_devices};
+use parking_lot::Mutex;
+
+use crate::check::{ensure, given};
+use crate::context::Primary;
+use crate::output;
+
+pub use attributes::*;
+
+/// The most devices that a process can have.
+pub const MAX_DEVICES: usize = 64;
+const DEFAULT_MEMORY: usize = 4 << 30;
+
+static DEVICES: OnceLock<Vec<Device>> = OnceLock::new();
+
+/// One CPU device.
+pub struct Device {
+    /// Its ordinal among the visible devices.
+    pub ordinal: abi::Device,
+    /// Its position among all devices, which fixes its identity.
+    position: u8,
+    /// The size of its memory.
+    pub total_bytes: usize,
+    used_bytes: AtomicUsize,
+    /// Its primary context.
+    pub primary: Mutex<Primary>,
+}
+
+impl Device {
+    /// Its index in [`all`].
+    pub fn index(&self) -> usize {
+        self.ordinal.unsigned_abs() as usize
+    }
+
+    /// Its identity, which is the same in every process.
+    pub fn uuid(&self) -> Uuid {
+        uuid(self.position)
+    }
+
+    /// Its nominal PCI bus, in domain 0 and slot 0.
+    pub fn pci_bus(&self) -> u8 {
+        self.position + 1
+    }
+
+    /// The memory that is not allocated.
+    pub fn free_bytes(&self) -> usize {
+        self.total_bytes - self.used_bytes.load(Ordering::Relaxed)
+    }
+
+    /// Takes `bytes` of its memory.
+    pub fn charge(&'static self, bytes: usize) -> Result<Charge> {
+        let add = |used: usize| {
+            used.checked_add(bytes)
+                .filter(|&sum| sum <= self.total_bytes)
+        };
+        let taken = self
+            .used_bytes
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, add);
+        ensure(taken.is_ok(), Status::OUT_OF_MEMORY)?;
+        Ok(Charge {
+            device: self,
+            bytes,
+        })
+    }
+}
+
+/// Part of a device's memory, which is given back on drop.
+pub struct Charge {
+    device: &'static Device,
+    bytes: usize,
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.device
+            .used_bytes
+            .fetch_sub(self.bytes, Ordering::Relaxed);
+    }
+}
+
+/// Every visible device.
+pub fn all() -> &'static [Device] {
+    DEVICES.get().map_or(&[], Vec::as_slice)
+}
+
+/// The device with an ordinal.
+pub fn get(ordinal: abi::Device) -> Result<&'static Device> {
+    let index = usize::try_from(ordinal).ok();
+    index
+        .and_then(|index| all().get(index))
+        .ok_or(Status::INVALID_DEVICE)
+}
+
+/// The device at a location, or `None` for the host.
+pub fn at(location: Location) -> Result<Option<&'static Device>> {
+    match location.kind {
+        LocationType::DEVICE => given(get(location.id).ok()).map(Some),
+        LocationType::HOST | LocationType::HOST_NUMA_CURRENT => Ok(None),
+        LocationType::HOST_NUMA if location.id == 0 => Ok(None),
+        _ => Err(Status::INVALID_VALUE),
+    }
+}
+
+/// Makes the devices that the environment asks for.
+pub fn discover() -> Result {
+    let count = setting("MARGAY_CPU_DEVICES", "a count from 0 to 64", |text| {
+        text.parse()
+            .ok()
+            .filter(|&count: &u8| usize::from(count) <= MAX_DEVICES)
+    })?;
+    let memory = setting(
+        "MARGAY_CPU_MEMORY",
+        "a size such as 512MiB or 8GiB",
+        parse_size,
+    )?;
+    let positions: Vec<u8> = (0..count.unwrap_or(1)).collect();
+    let uuids: Vec<_> = positions.iter().copied().map(uuid).collect();
+    let selection = env::var_os(visible_devices::VARIABLE);
+    let selection = selection.as_ref().map(|text| text.to_string_lossy());
+    let visible = visible_devices::select(selection.as_deref(), &uuids);
+    ensure(!visible.is_empty(), Status::NO_DEVICE)?;
+    let devices = (0..).zip(visible).map(|(ordinal, index)| Device {
+        ordinal,
+        position: positions[index],
+        total_bytes: memory.unwrap_or(DEFAULT_MEMORY),
+        used_bytes: AtomicUsize::new(0),
+        primary: Mutex::new(Primary::new()),
+    });
+    DEVICES.get_or_init(|| devices.collect());
+    Ok(())
+}
+
+fn setting<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+    let Some(text) = env::var_os(name) else {
+        return Ok(None);
+    };
+    text.to_str().and_then(parse).map(Some).ok_or_else(|| {
+        output::report(format_args!("{name} is {text:?}; set it to {expected}"));
+        Status::INVALID_VALUE
+    })
+}
+
+fn parse_size(text: &str) -> Option<usize> {
+    let digits = text.trim_end_matches(char::is_alphabetic);
+    let shift = match &text[digits.len()..] {
+        "" | "B" => 0,
+        "K" | "KiB" => 10,
+        "M" | "MiB" => 20,
+        "G" | "GiB" => 30,
+        "T" | "TiB" => 40,
+        _ => return None,
+    };
+    digits
+        .parse::<usize>()
+        .ok()?
+        .checked_mul(1 << shift)
+        .filter(|&size| size > 0)
+}
+
+/// The position comes first, so that a short prefix tells devices apart.
+fn uuid(position: u8) -> Uuid {
+    let mut bytes = *b"?margay cpu devi";
+    bytes[0] = position;
+    Uuid { bytes }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_take_binary_units() {
+        assert_eq!(parse_size("4096"), Some(4096));
+        assert_eq!(parse_size("3GiB"), Some(3 << 30));
+        for bad in ["", "0", "GiB", "1.5G", "-1", "2GB", "99999999999T"] {
+            assert_eq!(parse_size(bad), None, "{bad:?}");
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Ranges of this process's address space.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use margay_abi::{DevicePtr, HostPtr, Result, Status};
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MapFlags, MsyncFlags, ProtFlags};
+
+use crate::check::{given, valid};
+use crate::device::{Charge, Device};
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+const HUGE_PAGE: usize = 2 << 20;
+
+/// The size of a page.
+pub fn page_size() -> usize {
+    rustix::param::page_size()
+}
+
+/// A length rounded up to whole pages.
+pub fn whole_pages(len: usize) -> Result<usize> {
+    len.checked_next_multiple_of(page_size())
+        .ok_or(Status::OUT_OF_MEMORY)
+}
+
+fn pointer(address: DevicePtr) -> *mut c_void {
+    HostPtr::at(address).cast()
+}
+
+/// Whole pages at an address that the kernel chose, unmapped on drop.
+pub struct Mapping {
+    start: DevicePtr,
+    len: usize,
+    _charge: Option<Charge>,
+}
+
+impl Mapping {
+    /// Zeroed memory, which counts against a device if one is given.
+    pub fn zeroed(len: usize, device: Option<&'static Device>) -> Result<Self> {
+        let len = whole_pages(len)?;
+        let charge = device.map(|device| device.charge(len)).transpose()?;
+        // Memory that no device's budget bounds is bounded by the kernel's accounting.
+        let flags = if charge.is_some() {
+            PRIVATE
+        } else {
+            MapFlags::PRIVATE
+        };
+        // SAFETY: a new mapping at no fixed address disturbs nothing.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, flags) }
+            .or(Err(Status::OUT_OF_MEMORY))?;
+        if len >= HUGE_PAGE {
+            // SAFETY: the advice changes no contents. It is only advice, so it may fail.
+            let _ = unsafe { mm::madvise(start, len, Advice::LinuxHugepage) };
+        }
+        Ok(Self {
+            start: HostPtr::new(start).address(),
+            len,
+            _charge: charge,
+        })
+    }
+
+    /// Its first address.
+    pub fn start(&self) -> DevicePtr {
+        self.start
+    }
+
+    /// Its length.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and whatever uses it holds a reference to this value.
+        let _ = unsafe { mm::munmap(pointer(self.start), self.len) };
+    }
+}
+
+/// Checks that a program's range is mapped with the access wanted, and faults it in, as pinning would.
+pub fn populate(start: HostPtr, len: usize, writable: bool) -> Result {
+    let end = given(start.0.checked_add(len))?;
+    let first = HostPtr(start.0 - start.0 % page_size());
+    let (first, len) = (first.cast(), end - first.0);
+    let advice = if writable {
+        Advice::LinuxPopulateWrite
+    } else {
+        Advice::LinuxPopulateRead
+    };
+    // SAFETY: none of these calls changes the contents or the protection of any memory.
+    valid(unsafe {
+        match mm::madvise(first, len, advice) {
+            // Before Linux 5.14 the advice is unknown, and only the mapping can be checked.
+            Err(Errno::INVAL) if mm::madvise(first, 0, advice).is_err() => {
+                mm::msync(first, len, MsyncFlags::ASYNC).is_ok()
+            }
+            outcome => outcome.is_ok(),
+        }
+    })
+}
