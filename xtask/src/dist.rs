@@ -42,6 +42,8 @@ const CONTENTS: &[(&str, &str, Source)] = &[
     ("lib/margay/cuda13/libcudart.so", "margay-cudart", Link("../libcudart.so.13")),
     ("lib/margay/cuda13/libcudart_static.a", "margay-cudart", Script(&[LINK_CUDART, "13"])),
     ("lib/margay/libmargay-audit.so", "margay-audit", Built("libmargay_audit.so")),
+    ("lib/margay/guest/6.1", GUEST, Script(&["vm/image/build", "6.1"])),
+    ("lib/margay/guest/6.12", GUEST, Script(&["vm/image/build", "6.12"])),
 ];
 
 /// Brings the distribution up to date, unless `$MARGAY_DIST` names another to test.
