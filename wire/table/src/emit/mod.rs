@@ -1,8 +1,10 @@
 //! Turns the table into Rust source, for build scripts.
 
+mod calls;
 mod driver;
 mod exports;
 
+pub use calls::calls;
 pub use driver::driver;
 pub use exports::{exports, fallbacks, safe_value};
 

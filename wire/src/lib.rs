@@ -1,0 +1,13 @@
+//! What a client and its worker say to each other, and the queues that carry it.
+//!
+//! Nothing here does I/O. `docs/protocol.md` describes the formats.
+
+pub mod calls;
+pub mod codec;
+pub mod command;
+pub mod handles;
+pub mod handshake;
+pub mod messages;
+pub mod patience;
+pub mod queue;
+pub mod window;
