@@ -2,18 +2,18 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
-use std::os::fd::OwnedFd;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
+use margay_control::{Bell, QueueBells};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Signal, pidfd_send_signal};
 
 use crate::chain::Room;
 use crate::errand::Errand;
-use crate::host::{Bells, Failure, Worker};
+use crate::host::{Failure, Worker};
 use crate::limits;
-use crate::reactor::{self, Mailbox, Serial, Source};
+use crate::reactor::{Mailbox, Serial, Source};
 use crate::request::Refusal;
 
 /// How long a killed worker may take to die before the VMM is let go all the same.
@@ -43,7 +43,7 @@ struct Mapping {
 
 struct Queue {
     address: u64,
-    doorbell: OwnedFd,
+    doorbell: Bell,
 }
 
 pub struct Client {
@@ -238,7 +238,7 @@ impl Client {
         }
     }
 
-    pub fn add_queue(&mut self, number: u32, address: u64, bells: Bells) {
+    pub fn add_queue(&mut self, number: u32, address: u64, bells: QueueBells) {
         if self.worker.is_some() {
             self.mailbox
                 .watch(Source::Wakeup(self.serial, number), bells.wakeup);
@@ -265,7 +265,7 @@ impl Client {
     pub fn ring(&mut self, number: u32) {
         if let Some(queue) = self.queues.get(&number) {
             self.doorbells += 1;
-            reactor::ring(&queue.doorbell);
+            queue.doorbell.ring();
         }
     }
 }

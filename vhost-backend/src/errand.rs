@@ -5,7 +5,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, mpsc};
 use std::{io, thread};
 
-use crate::host::{Bells, Control, Failure, Tenant, Worker};
+use margay_control::QueueBells;
+
+use crate::host::{Control, Failure, Tenant, Worker};
 use crate::memory::Stretch;
 use crate::reactor::{Mailbox, Serial};
 
@@ -29,7 +31,7 @@ pub enum Done {
     QueueOpened {
         number: u32,
         address: u64,
-        bells: Bells,
+        bells: QueueBells,
     },
     Exported {
         number: u32,
@@ -76,7 +78,7 @@ pub fn spawn(
 fn run(control: &mut dyn Control, errand: Errand) -> Result<Done, Failure> {
     match errand {
         Errand::Hello(greeting) => control.hello(&greeting).map(Done::Greeted),
-        Errand::Map(range, stretches) => map(control, range.start, &stretches),
+        Errand::Map(range, stretches) => map(control, range, &stretches),
         Errand::Unmap(range) => control
             .unmap(range.start, range.end - range.start)
             .map(|()| Done::Unmapped(range)),
@@ -97,19 +99,20 @@ fn run(control: &mut dyn Control, errand: Errand) -> Result<Done, Failure> {
 }
 
 /// All or nothing: the guest reuses the pages of a map that was refused.
-fn map(control: &mut dyn Control, address: u64, stretches: &[Stretch]) -> Result<Done, Failure> {
-    let mut mapped = 0;
+fn map(
+    control: &mut dyn Control,
+    range: Range<u64>,
+    stretches: &[Stretch],
+) -> Result<Done, Failure> {
+    let mut address = range.start;
     for stretch in stretches {
-        if let Err(failure) = control.map(address + mapped, stretch.file.as_fd(), &stretch.extents)
-        {
-            if mapped > 0 {
-                control
-                    .unmap(address, mapped)
-                    .map_err(|stuck| Failure::Broken(stuck.to_string()))?;
-            }
-            return Err(failure);
+        if let Err(failure) = control.map(address, stretch.file.as_fd(), &stretch.extents) {
+            let undone = control.unmap(range.start, range.end - range.start);
+            return Err(
+                undone.map_or_else(|stuck| Failure::Broken(stuck.to_string()), |()| failure)
+            );
         }
-        mapped += stretch.len();
+        address += stretch.len();
     }
     Ok(Done::Mapped)
 }

@@ -4,10 +4,12 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
+use margay_control::{Extent, QueueBells};
+
 /// Why a node or a worker did not do something.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Failure {
-    /// Nothing has changed, and the client can go on.
+    /// The client can go on.
     #[error("{0}")]
     Refused(String),
     /// The worker is dead, or in a state that nobody knows.
@@ -15,23 +17,8 @@ pub enum Failure {
     Broken(String),
 }
 
-/// Bytes of a file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Extent {
-    /// The first.
-    pub offset: u64,
-    /// How many.
-    pub len: u64,
-}
-
-/// The two eventfds of a command queue.
-#[derive(Debug)]
-pub struct Bells {
-    /// Wakes the worker's thread.
-    pub doorbell: OwnedFd,
-    /// Written by the worker to wake the client's.
-    pub wakeup: OwnedFd,
-}
+/// A new worker, and the way to steer it.
+pub type Started = (Box<dyn Worker>, Box<dyn Control>);
 
 /// A source of workers.
 pub trait Host: Send + Sync {
@@ -42,7 +29,7 @@ pub trait Host: Send + Sync {
 /// One boot of the VM, whose clients may share memory with each other and with nobody else.
 pub trait Tenant: Send + Sync {
     /// Starts a worker. The calling thread outlives it.
-    fn start_worker(&self) -> Result<(Box<dyn Worker>, Box<dyn Control>), Failure>;
+    fn start_worker(&self) -> Result<Started, Failure>;
 }
 
 /// A worker's process. Dropping it kills and reaps it.
@@ -59,7 +46,7 @@ pub trait Worker: Send + Sync {
 pub trait Control {
     /// Exchanges greetings, which mean nothing to the backend.
     fn hello(&mut self, greeting: &[u8]) -> Result<Vec<u8>, Failure>;
-    /// Maps `extents` of `file` back to back at `address`.
+    /// Maps `extents` of `file` back to back at `address`. A refusal may leave some mapped.
     fn map(
         &mut self,
         address: u64,
@@ -69,7 +56,7 @@ pub trait Control {
     /// Returns once the worker and its driver have let go of that memory.
     fn unmap(&mut self, address: u64, len: u64) -> Result<(), Failure>;
     /// Serves the command queue at `address` until its memory is unmapped.
-    fn open_queue(&mut self, address: u64) -> Result<Bells, Failure>;
+    fn open_queue(&mut self, address: u64) -> Result<QueueBells, Failure>;
     /// Takes one of the driver's shareable descriptors.
     fn export(&mut self, ticket: u64) -> Result<OwnedFd, Failure>;
     /// Hands one over, for a ticket.

@@ -14,6 +14,7 @@ mod device;
 mod errand;
 pub mod host;
 pub mod limits;
+mod local;
 mod memory;
 mod reactor;
 mod request;

@@ -3,11 +3,10 @@
 use std::fs::File;
 use std::sync::Arc;
 
+use margay_control::Extent;
 use margay_device_abi::PAGE_SIZE;
 use margay_device_abi::virtio::Run;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
-
-use crate::host::Extent;
 
 /// Consecutive extents of one file. Holding the file makes them outlast a new memory table.
 #[derive(Debug)]

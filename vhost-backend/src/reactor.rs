@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::AsFd;
 use std::sync::{Arc, mpsc};
 
 use event_manager::{
     EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberId, SubscriberOps,
 };
-use rustix::event::{EventfdFlags, eventfd};
+use margay_control::Bell;
 
 use crate::errand::Report;
 
@@ -34,15 +34,17 @@ pub enum News {
     Report(Serial, Report),
 }
 
+type Descriptor = Box<dyn AsFd + Send>;
+
 enum Letter {
     News(News),
-    Watch(Source, OwnedFd),
+    Watch(Source, Descriptor),
     Unwatch(Source),
 }
 
 struct Watch {
     source: Source,
-    fd: OwnedFd,
+    fd: Descriptor,
     letters: mpsc::Sender<Letter>,
 }
 
@@ -57,7 +59,7 @@ impl MutEventSubscriber for Watch {
         );
         // Whatever cannot be emptied would be ready for ever.
         if !counts || rustix::io::read(&self.fd, &mut [0; 8]) != Ok(8) {
-            let _ = ops.remove(Events::empty(&self.fd));
+            let _ = ops.remove(Events::empty(&self.fd.as_fd()));
         }
         let _ = self.letters.send(Letter::News(News::Ready(self.source)));
     }
@@ -67,7 +69,7 @@ impl MutEventSubscriber for Watch {
 #[derive(Clone)]
 pub struct Mailbox {
     letters: mpsc::Sender<Letter>,
-    bell: Arc<OwnedFd>,
+    bell: Arc<Bell>,
 }
 
 impl Mailbox {
@@ -76,8 +78,8 @@ impl Mailbox {
     }
 
     /// If a client's descriptor cannot be watched, the news is that client's death.
-    pub fn watch(&self, source: Source, fd: OwnedFd) {
-        self.post(Letter::Watch(source, fd));
+    pub fn watch(&self, source: Source, fd: impl AsFd + Send + 'static) {
+        self.post(Letter::Watch(source, Box::new(fd)));
     }
 
     pub fn unwatch(&self, source: Source) {
@@ -86,18 +88,13 @@ impl Mailbox {
 
     /// Has the loop come round again.
     pub fn ring(&self) {
-        ring(&self.bell);
+        self.bell.ring();
     }
 
     fn post(&self, letter: Letter) {
         let _ = self.letters.send(letter);
         self.ring();
     }
-}
-
-/// Adds one to an eventfd. That fails only if the counter is full, and then it is ready anyway.
-pub fn ring(eventfd: &OwnedFd) {
-    let _ = rustix::io::write(eventfd, &1u64.to_ne_bytes());
 }
 
 pub struct Reactor {
@@ -109,14 +106,14 @@ pub struct Reactor {
 
 impl Reactor {
     pub fn new() -> io::Result<Self> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let bell = Arc::new(Bell::new()?);
         let (sender, letters) = mpsc::channel();
         let mut reactor = Self {
             manager: EventManager::new().map_err(io::Error::other)?,
             watches: HashMap::new(),
             mailbox: Mailbox {
                 letters: sender,
-                bell: Arc::new(bell.try_clone()?),
+                bell: bell.clone(),
             },
             letters,
         };
@@ -128,12 +125,12 @@ impl Reactor {
         self.mailbox.clone()
     }
 
-    pub fn watch(&mut self, source: Source, fd: OwnedFd) -> io::Result<()> {
-        let events = Events::new(&fd, EventSet::IN);
+    pub fn watch(&mut self, source: Source, fd: impl AsFd + Send + 'static) -> io::Result<()> {
+        let events = Events::new(&fd.as_fd(), EventSet::IN);
         let letters = self.mailbox.letters.clone();
         let id = self.manager.add_subscriber(Watch {
             source,
-            fd,
+            fd: Box::new(fd),
             letters,
         });
         self.watches.insert(source, id);

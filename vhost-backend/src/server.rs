@@ -37,6 +37,7 @@ impl Backend {
     /// Serves each VMM that connects, one at a time, until `stop` is readable or hung up.
     pub fn serve(&self, listener: &UnixListener, stop: BorrowedFd<'_>) -> Result<(), Error> {
         let mut last_trouble = None;
+        log::info!("waiting for a VMM");
         while !is_stopped_before(stop, listener.as_fd())? {
             let trouble = self.serve_connection(listener, stop)?;
             // A VMM that reconnects by itself would have us say the same every second.
@@ -60,7 +61,7 @@ impl Backend {
         let mut reactor = Reactor::new()?;
         reactor.watch(Source::Heartbeat, device::heartbeat()?)?;
         reactor.watch(Source::Stop, stop.try_clone_to_owned()?)?;
-        reactor.watch(Source::Hangup, hangup.into())?;
+        reactor.watch(Source::Hangup, hangup)?;
 
         let memory = GuestMemoryAtomic::new(GuestMemoryMmap::new());
         let device = Device::new(

@@ -22,7 +22,7 @@ use crate::{Error, Job, Machine};
 /// Generous, since an emulated guest on a busy host can be many times slower than usual.
 const BOOT_LIMIT: Duration = Duration::from_secs(180);
 /// How much of the console an error quotes.
-const LAST_WORDS: u64 = 4096;
+const LAST_WORDS: usize = 4096;
 
 /// A job's standard streams on the host.
 #[derive(Clone, Copy, Debug)]
@@ -118,10 +118,10 @@ impl Guest {
     /// The end of what QEMU and the guest's console have said.
     pub fn last_words(&self) -> String {
         let len = self.log.metadata().map_or(0, |metadata| metadata.len());
-        let mut bytes = [0; LAST_WORDS as usize];
+        let mut bytes = [0; LAST_WORDS];
         let read = self
             .log
-            .read_at(&mut bytes, len.saturating_sub(LAST_WORDS))
+            .read_at(&mut bytes, len.saturating_sub(LAST_WORDS as u64))
             .unwrap_or(0);
         let printable = |c: &char| *c == '\n' || !c.is_control();
         String::from_utf8_lossy(&bytes[..read])

@@ -7,8 +7,9 @@ use std::process::{Child, Command};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use margay_vhost_backend::host::{Bells, Control, Extent, Failure, Host, Tenant, Worker};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use margay_control::{Bell, Extent, QueueBells};
+use margay_vhost_backend::host::{Control, Failure, Host, Started, Tenant, Worker};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 /// A greeting that is not answered until the test opens the gate.
@@ -26,7 +27,7 @@ pub struct Record {
     pub greeting: Vec<u8>,
     /// The address, length and first byte of each extent.
     pub mapped: Vec<(u64, u64, u8)>,
-    pub bells: Vec<Bells>,
+    pub bells: Vec<QueueBells>,
     pub is_paused: bool,
     pub is_gate_open: bool,
     pub is_reaped: bool,
@@ -73,7 +74,7 @@ impl Host for FakeHost {
 }
 
 impl Tenant for FakeHost {
-    fn start_worker(&self) -> Result<(Box<dyn Worker>, Box<dyn Control>), Failure> {
+    fn start_worker(&self) -> Result<Started, Failure> {
         let process = Process::start();
         let worker = process.worker.clone();
         self.0.lock().unwrap().push(worker.clone());
@@ -173,13 +174,14 @@ impl Control for Remote {
         Ok(())
     }
 
-    fn open_queue(&mut self, _address: u64) -> Result<Bells, Failure> {
-        let [doorbell, wakeup] = [(); 2].map(|()| eventfd(0, EventfdFlags::CLOEXEC).unwrap());
-        let theirs = Bells {
-            doorbell: doorbell.try_clone().unwrap(),
-            wakeup: wakeup.try_clone().unwrap(),
+    fn open_queue(&mut self, _address: u64) -> Result<QueueBells, Failure> {
+        let copy = |bell: &Bell| Bell::from(bell.as_fd().try_clone_to_owned().unwrap());
+        let (doorbell, wakeup) = (Bell::new().unwrap(), Bell::new().unwrap());
+        let theirs = QueueBells {
+            doorbell: copy(&doorbell),
+            wakeup: copy(&wakeup),
         };
-        self.0.record().bells.push(Bells { doorbell, wakeup });
+        self.0.record().bells.push(QueueBells { doorbell, wakeup });
         Ok(theirs)
     }
 

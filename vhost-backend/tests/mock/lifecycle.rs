@@ -28,7 +28,7 @@ fn a_pause_leaves_memory_alone_and_loses_nothing() {
 
     let before = virtqueue_memory(&vmm);
     second.record().is_gate_open = true;
-    rustix::io::write(&first.record().bells[0].wakeup, &1u64.to_ne_bytes()).unwrap();
+    first.record().bells[0].wakeup.ring();
     // Longer than a heartbeat.
     assert!(!first.dies_within(Duration::from_millis(1200)));
     assert!(before == virtqueue_memory(&vmm));

@@ -119,25 +119,18 @@ fn doorbells_and_wakeups_reach_their_own_queue_until_it_is_unmapped() {
     let mut vmm = rig.boot_with_client();
     assert_eq!(vmm.open_queue(1, 7, AT + 64), status::OK);
     let worker = rig.host.worker(0);
-    // Adds one, so that reading never blocks.
-    let rings = |queue: usize| {
-        let doorbell = &worker.record().bells[queue].doorbell;
-        let mut count = 1u64.to_ne_bytes();
-        rustix::io::write(doorbell, &count).unwrap();
-        rustix::io::read(doorbell, &mut count).unwrap();
-        u64::from_ne_bytes(count) - 1
-    };
-    for (client, queue) in [(1, 7), (1, 7), (2, 0), (1, 1)] {
+    let has_rung = |queue: usize| worker.record().bells[queue].doorbell.clear();
+    for (client, queue) in [(1, 7), (2, 0), (1, 1)] {
         vmm.ring(client, queue);
     }
-    assert_eq!([rings(0), rings(1)], [0, 2]);
+    assert_eq!([has_rung(0), has_rung(1)], [false, true]);
 
-    rustix::io::write(&worker.record().bells[1].wakeup, &1u64.to_ne_bytes()).unwrap();
+    worker.record().bells[1].wakeup.ring();
     assert_eq!(vmm.events(), [(1, 7)]);
 
     assert_eq!(vmm.unmap(1, AT, PAGE), status::OK);
     vmm.ring(1, 7);
-    assert_eq!(rings(1), 0);
+    assert!(!has_rung(1));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The ways from a client to its worker. Calls do not go through a link: it sets up the memory
 //! that they go through, and wakes whichever side has gone to sleep.
 
+mod device;
 mod socket;
 
 use std::io;
@@ -65,9 +66,6 @@ pub trait Bells: Send {
 pub fn open() -> Result<Box<dyn Link>, Unreachable> {
     match std::env::var_os(margay_control::SOCKET_VARIABLE) {
         Some(path) => Ok(Box::new(socket::SocketLink::connect(path.as_ref())?)),
-        None => Err(Unreachable {
-            status: Status::NO_DEVICE,
-            reason: "there is no device to use: start the program with `margay run`".to_owned(),
-        }),
+        None => Ok(Box::new(device::DeviceLink::open()?)),
     }
 }
