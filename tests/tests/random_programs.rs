@@ -1,0 +1,28 @@
+//! Seeded random programs give the same results through Margay as on the driver alone.
+
+use margay_tests::{Job, Place, Program, Result, Runner};
+
+fn compare(seeds: usize) -> Result<()> {
+    let program = Program::new("driver/random.cpp").flags(["-cudart", "none"]);
+    let job = Job::new(program.build()?).env("RANDOM_SEEDS", &seeds.to_string());
+    let digests = |place| -> Result<Vec<String>> {
+        let output = Runner::new(place, 1)?.run(&job)?.passed()?.stdout;
+        let lines = output.lines().filter(|line| line.starts_with("digest "));
+        Ok(lines.map(str::to_owned).collect())
+    };
+    let native = digests(Place::Native)?;
+    assert_eq!(native.len(), seeds);
+    assert_eq!(digests(Place::Margay)?, native);
+    Ok(())
+}
+
+#[test]
+fn digests_through_margay_equal_native_ones() -> Result<()> {
+    compare(20)
+}
+
+#[test]
+#[ignore = "it takes about a minute"]
+fn digests_of_many_seeds_equal_native_ones() -> Result<()> {
+    compare(300)
+}
