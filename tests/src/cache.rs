@@ -27,6 +27,16 @@ pub fn samples_dir() -> PathBuf {
     cache_dir().join("samples")
 }
 
+/// NVIDIA's compiler library, in `lib`.
+pub fn nvrtc_dir() -> PathBuf {
+    cache_dir().join("nvrtc")
+}
+
+/// The unit tests of the cudarc crate, as the program `tests`.
+pub fn cudarc_dir() -> PathBuf {
+    cache_dir().join("cudarc")
+}
+
 /// Waits until no other thread or process is working on `folder`, and keeps them out until the
 /// result is dropped.
 pub fn lock(folder: &Path) -> Result<File> {

@@ -123,7 +123,8 @@ impl Sample {
         make.arg(format!("EXTRA_NVCCFLAGS={flags}"));
         make.arg(format!("CUDALIB={}", libraries.display()));
         // For a Makefile that links with another compiler than nvcc.
-        make.env("LIBRARY_PATH", &libraries).env("LD_LIBRARY_PATH", &libraries);
+        make.env("LIBRARY_PATH", &libraries)
+            .env("LD_LIBRARY_PATH", &libraries);
         let output = make.output().on_file("make")?;
         if output.status.success() && folder.join(self.name).exists() {
             return Ok(folder);

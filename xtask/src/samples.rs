@@ -97,7 +97,11 @@ struct Row {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    setup::samples(args.samples()?.iter().any(|sample| sample.pace == Pace::Slow))?;
+    setup::samples(
+        args.samples()?
+            .iter()
+            .any(|sample| sample.pace == Pace::Slow),
+    )?;
     dist::refresh()?;
     report(args)
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use margay_tests::cache;
 use tempfile::TempDir;
 
-use crate::process::{Run, exists};
+use crate::process::{Run, cargo, exists};
 
 /// What building the distribution and programs for it needs, and booting a guest.
 const BASE_PACKAGES: &[&str] = &[
@@ -65,6 +65,13 @@ const NVCC_12_PACKAGES: &[&str] = &[
     "cuda-profiler-api",
 ];
 
+const PYTHON_BINDINGS: &[&str] = &["cuda-bindings==13.0.3"];
+
+/// cudarc's tests compile their kernels to PTX with NVRTC.
+const NVRTC_WHEELS: &[&str] = &["nvidia-cuda-nvrtc==13.0.88"];
+
+const CUDARC: &str = r#"cudarc = { version = "=0.19.10", default-features = false, features = ["cuda-13000", "driver", "dynamic-loading", "nvrtc", "std"] }"#;
+
 const SAMPLES_PACKAGE: &str = "nvidia-cuda-samples";
 
 /// Installs what the demonstration needs.
@@ -94,6 +101,7 @@ pub fn linters() -> Result<()> {
 /// Installs what the tests need, and with `slow` what the full tests do.
 pub fn tests(slow: bool) -> Result<()> {
     samples(slow)?;
+    outside_clients(slow)?;
     provide(
         "nvcc 13.0",
         &cache::toolkit_dir(13),
@@ -111,6 +119,46 @@ pub fn tests(slow: bool) -> Result<()> {
         eprintln!("The tests that need nvcc 12.9 will be skipped. Install micromamba to get it.");
     }
     Ok(())
+}
+
+/// Installs other projects' clients of the driver API.
+fn outside_clients(slow: bool) -> Result<()> {
+    python_packages("cuda-bindings", PYTHON_BINDINGS)?;
+    if !slow {
+        return Ok(());
+    }
+    let (nvrtc, cudarc) = (cache::nvrtc_dir(), cache::cudarc_dir());
+    provide("NVRTC", &nvrtc, NVRTC_WHEELS, |folder| {
+        merge_wheels(NVRTC_WHEELS, folder)
+    })?;
+    provide("cudarc's tests", &cudarc, &[CUDARC], build_cudarc_tests)
+}
+
+/// Cargo builds the unit tests of any dependency, so a package that only depends on cudarc serves.
+fn build_cudarc_tests(folder: &Path) -> Result<()> {
+    let work = TempDir::new_in(cache::cache_dir())?;
+    let package =
+        "[workspace]\n[package]\nname = \"holder\"\nedition = \"2024\"\n[lib]\npath = \"lib.rs\"";
+    fs::write(
+        work.path().join("Cargo.toml"),
+        format!("{package}\n[dependencies]\n{CUDARC}\n"),
+    )?;
+    fs::write(work.path().join("lib.rs"), "")?;
+    let mut build = cargo(&[
+        "test",
+        "--package=cudarc",
+        "--lib",
+        "--no-run",
+        "--target-dir=target",
+    ]);
+    build.arg("--message-format=json").current_dir(&work);
+    let messages = build.read()?;
+    let (_, rest) = messages
+        .split_once(r#""executable":""#)
+        .context("cargo built no tests")?;
+    fs::create_dir_all(folder)?;
+    let built = rest.split('"').next().unwrap_or_default();
+    Ok(fs::rename(built, folder.join("tests"))?)
 }
 
 /// Installs Python packages into a folder of the cache, to be put on `PYTHONPATH`.

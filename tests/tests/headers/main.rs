@@ -75,7 +75,8 @@ fn each_version_begins_where_its_typedef_says() {
     let is_versioned_typedef = |name: &&String| {
         // Macros such as PFN_cuMemAdvise_v2 carry a revision, and not a version of CUDA.
         let version = name.split_once("_v").map_or("", |(_, version)| version);
-        name.starts_with("PFN_") && version.len() >= 4
+        let is_for_windows = name.starts_with("PFN_cuWGL");
+        name.starts_with("PFN_") && version.len() >= 4 && !is_for_windows
     };
     let names = TOOLKITS.iter().flat_map(|toolkit| &toolkit.names);
     let theirs = names.filter(is_versioned_typedef).cloned().collect();

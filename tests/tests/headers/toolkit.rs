@@ -1,6 +1,7 @@
 //! Asks a compiler what one toolkit's headers declare.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -12,6 +13,13 @@ const INCLUDES: &str = "#define __CUDA_API_VERSION_INTERNAL
 #include <cudaProfiler.h>
 #include <cudaProfilerTypedefs.h>
 ";
+
+/// These are only preprocessed, so empty files can stand in for the headers that they include.
+const GRAPHICS_INCLUDES: &str = "#include <cudaEGLTypedefs.h>
+#include <cudaGLTypedefs.h>
+#include <cudaVDPAUTypedefs.h>
+";
+const GRAPHICS_HEADERS: [&str; 4] = ["EGL/egl.h", "EGL/eglext.h", "GL/gl.h", "vdpau/vdpau.h"];
 
 /// The driver API's headers of one release.
 pub struct Toolkit {
@@ -36,7 +44,13 @@ impl Toolkit {
             names: BTreeSet::new(),
             symbols: BTreeSet::new(),
         };
-        let text = toolkit.clang(&["-xc", "-E", "-P", "-dD"], "");
+        let stand_ins = tempfile::tempdir().unwrap();
+        for path in GRAPHICS_HEADERS.map(|name| stand_ins.path().join(name)) {
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, "").unwrap();
+        }
+        let search = format!("-I{}", stand_ins.path().display());
+        let text = toolkit.clang(&["-xc", "-E", "-P", "-dD", &search], GRAPHICS_INCLUDES);
         let words: Vec<&str> = text
             .split(|c: char| !c.is_alphanumeric() && c != '_')
             .filter(|word| !word.is_empty())
