@@ -16,17 +16,24 @@ pub const PRELUDE: &str = include_str!("../include/prelude.h");
 /// Each set of flags has its own header, of about 10 MB. The least recently used make room.
 const MAX_ENTRIES: usize = 48;
 
-/// Folders that change when a package with a compiler or the headers inside is upgraded.
-const SYSTEM_FOLDERS: [&str; 3] = ["/usr/lib/llvm-22/bin", "/usr/include", "/usr/lib/gcc"];
+/// Paths that change when the compiler or the system's headers are upgraded.
+const SYSTEM_PATHS: [&str; 2] = ["/usr/include", "/var/lib/dpkg/status"];
+
+/// Beginnings of flags that bring in files of the user's, whose changes the cache would miss.
+const USER_FILES: [&str; 4] = ["-I", "-i", "--include", "@"];
 
 /// The header for `pass`, a command that lacks only its source and output. `None` if it cannot be
 /// made; the pass then parses the headers itself, and reports what is wrong with them.
 pub fn header_for(pass: &Command, sdk: &Path) -> Option<PathBuf> {
+    let mut flags = pass.get_args().map(|flag| flag.to_string_lossy());
+    if flags.any(|flag| USER_FILES.iter().any(|start| flag.starts_with(start))) {
+        return None;
+    }
     let mut hasher = DefaultHasher::new();
     (PRELUDE, pass.get_args().collect::<Vec<_>>()).hash(&mut hasher);
-    let folders = SYSTEM_FOLDERS.map(PathBuf::from).into_iter();
-    for folder in folders.chain([sdk.join("include")]) {
-        modified(&folder).hash(&mut hasher);
+    let paths = SYSTEM_PATHS.map(PathBuf::from).into_iter();
+    for path in paths.chain([sdk.join("include")]) {
+        modified(&path).hash(&mut hasher);
     }
     let cache = cache_dir().join("precompiled");
     let entry = cache.join(format!("{:016x}", hasher.finish()));
