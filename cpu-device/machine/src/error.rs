@@ -4,7 +4,7 @@ use std::fmt;
 
 use thiserror::Error;
 
-use crate::Dim3;
+use crate::{Dim3, Source};
 
 /// Why PTX was refused. It displays as one line for the JIT log.
 #[derive(Clone, Debug, Error, PartialEq, Eq)]
@@ -149,4 +149,50 @@ pub enum FaultKind {
     /// report `CUDA_ERROR_LAUNCH_FAILED`.
     #[error("deadlock at a barrier")]
     Deadlock,
+}
+
+/// A [`LoadError`] that does not yet know its text.
+#[derive(Debug)]
+pub(crate) struct Problem {
+    pub kind: LoadErrorKind,
+    pub line: u32,
+    pub message: String,
+}
+
+pub(crate) type Checked<T = ()> = Result<T, Problem>;
+
+impl LoadErrorKind {
+    pub(crate) fn at(self, line: u32, message: impl Into<String>) -> Problem {
+        Problem {
+            kind: self,
+            line,
+            message: message.into(),
+        }
+    }
+}
+
+impl Problem {
+    pub fn locate(self, source: &Source<'_>) -> LoadError {
+        let mut lines = source.text.split(|&byte| byte == b'\n');
+        let line = lines
+            .nth(self.line.saturating_sub(1) as usize)
+            .unwrap_or_default();
+        LoadError {
+            kind: self.kind,
+            file: printable(source.name),
+            line: self.line,
+            statement: printable(&String::from_utf8_lossy(line)),
+            message: printable(&self.message),
+        }
+    }
+}
+
+/// The start of a user's text, made safe for one line of a log.
+fn printable(text: &str) -> String {
+    const LONGEST: usize = 300;
+    let words = text
+        .split_whitespace()
+        .flat_map(|word| " ".chars().chain(word.chars()));
+    let tame = |c: char| if c.is_control() { '?' } else { c };
+    words.skip(1).take(LONGEST).map(tame).collect()
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::atomic::AtomicBool;
 
+use crate::types::low;
 use crate::{InvalidLaunch, Kernel, limits};
 
 /// An extent or an index in three dimensions.
@@ -25,6 +26,23 @@ impl Dim3 {
     /// The number of points in this extent, saturating.
     pub fn volume(self) -> u64 {
         (u64::from(self.x) * u64::from(self.y)).saturating_mul(self.z.into())
+    }
+
+    /// The index of the point at `position` in this extent, counting along x first.
+    pub(crate) fn point(self, position: u64) -> Self {
+        let (x, y) = (u64::from(self.x), u64::from(self.y));
+        if position < x {
+            return Self::new(low(position), 0, 0);
+        }
+        Self::new(
+            low(position % x),
+            low(position / x % y),
+            low(position / x / y),
+        )
+    }
+
+    pub(crate) fn axis(self, axis: usize) -> u32 {
+        [self.x, self.y, self.z][axis]
     }
 
     fn fits(self, limit: Self) -> bool {

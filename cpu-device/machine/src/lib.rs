@@ -4,14 +4,22 @@
 //! memory, which makes a [`Module`], and launches kernels in an [`Environment`] that says which
 //! memory they may reach. Device addresses are addresses in this process.
 
+mod code;
+mod compile;
 mod environment;
 mod error;
+mod exec;
+mod isa;
 mod launch;
 pub mod limits;
 mod program;
+mod softfloat;
+mod syntax;
 pub mod texture;
+mod types;
 
 pub use environment::{Environment, Region};
 pub use error::{Fault, FaultKind, InvalidLaunch, LaunchError, LoadError, LoadErrorKind};
+pub use exec::simd::Simd;
 pub use launch::{Dim3, Geometry, Launch};
 pub use program::{Kernel, Module, Parameter, Program, Source, Variable, VariableKind};

@@ -1,8 +1,12 @@
 //! A linked program, and the module that it becomes once its variables have addresses.
 
+use std::collections::HashMap;
+use std::fmt;
 use std::sync::Arc;
 
-use crate::{Dim3, Environment, Launch, LaunchError, LoadError};
+use crate::code::Function;
+use crate::compile::{self, Entry, Initializer};
+use crate::{Dim3, Environment, InvalidLaunch, Launch, LaunchError, LoadError, Simd, exec, syntax};
 
 /// One PTX text.
 #[derive(Clone, Copy, Debug)]
@@ -74,27 +78,41 @@ pub struct Variable {
 }
 
 /// Checked and linked code. It holds no device memory, so contexts can share it.
-#[derive(Debug)]
 pub struct Program {
-    kernels: Vec<Kernel>,
-    variables: Vec<Variable>,
+    pub(crate) kernels: Vec<Kernel>,
+    pub(crate) kernel_names: HashMap<String, usize>,
+    pub(crate) entries: Vec<Entry>,
+    pub(crate) functions: Vec<Function>,
+    pub(crate) variables: Vec<Variable>,
+    pub(crate) initializers: Vec<Initializer>,
+}
+
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Program");
+        fields
+            .field("kernels", &self.kernels)
+            .field("variables", &self.variables);
+        fields.finish_non_exhaustive()
+    }
 }
 
 impl Program {
     /// Parses, checks and links one or more texts.
     pub fn link(sources: &[Source<'_>]) -> Result<Self, LoadError> {
-        Err(LoadError {
-            kind: crate::LoadErrorKind::Unsupported,
-            file: sources.first().map_or("", |source| source.name).into(),
-            line: 1,
-            statement: String::new(),
-            message: "no instruction is implemented".into(),
-        })
+        Self::link_for(sources, Simd::best())
+    }
+
+    /// As [`Program::link`], for a chosen set of the host's vector instructions.
+    pub fn link_for(sources: &[Source<'_>], simd: Simd) -> Result<Self, LoadError> {
+        compile::link(sources, simd)
     }
 
     /// Checks the syntax of one text, which may use symbols that it does not define.
     pub fn check_syntax(source: Source<'_>) -> Result<(), LoadError> {
-        Self::link(&[source]).map(drop)
+        syntax::parse(source.text)
+            .map(drop)
+            .map_err(|problem| problem.locate(&source))
     }
 
     /// The kernels. [`Module::launch`] takes an index into this list.
@@ -104,7 +122,7 @@ impl Program {
 
     /// The index of the kernel with this name.
     pub fn find_kernel(&self, name: &str) -> Option<usize> {
-        self.kernels.iter().position(|kernel| kernel.name == name)
+        self.kernel_names.get(name).copied()
     }
 
     /// The variables in global and constant memory.
@@ -140,6 +158,22 @@ impl Module {
     /// If there is not one address for each variable.
     pub unsafe fn new(program: Arc<Program>, addresses: Vec<u64>) -> Self {
         assert_eq!(addresses.len(), program.variables.len());
+        let host = |value: u64| usize::try_from(value).expect("the memory exists");
+        let variables = program.variables.iter().zip(&program.initializers);
+        for ((variable, initializer), &address) in variables.zip(&addresses) {
+            if variable.size == 0 {
+                continue;
+            }
+            let start = std::ptr::with_exposed_provenance_mut::<u8>(host(address));
+            // SAFETY: the caller's promise.
+            let bytes = unsafe { std::slice::from_raw_parts_mut(start, host(variable.size)) };
+            bytes.fill(0);
+            let size = initializer.element_bytes;
+            for &(offset, term) in &initializer.elements {
+                let value = term.value(&addresses).to_le_bytes();
+                bytes[host(offset)..][..size].copy_from_slice(&value[..size]);
+            }
+        }
         Self { program, addresses }
     }
 
@@ -153,6 +187,17 @@ impl Module {
         &self.addresses
     }
 
+    pub(crate) fn is_constant(&self, address: u64) -> bool {
+        self.program
+            .variables
+            .iter()
+            .zip(&self.addresses)
+            .any(|(variable, &start)| {
+                variable.kind == VariableKind::Constant
+                    && address.wrapping_sub(start) < variable.size
+            })
+    }
+
     /// Runs a kernel to its end, on this thread and, if it is long enough, on the other cores too.
     /// Any number of threads may launch at once, and each of their kernels makes progress.
     ///
@@ -163,9 +208,14 @@ impl Module {
         &self,
         kernel: usize,
         launch: &Launch<'_>,
-        _environment: &dyn Environment,
+        environment: &dyn Environment,
     ) -> Result<(), LaunchError> {
-        self.program.kernels[kernel].check(&launch.geometry)?;
-        Err(LaunchError::Cancelled)
+        let described = &self.program.kernels[kernel];
+        described.check(&launch.geometry)?;
+        let (expected, given) = (described.parameter_bytes as usize, launch.parameters.len());
+        if given < expected {
+            return Err(InvalidLaunch::Parameters { expected, given }.into());
+        }
+        exec::grid::run(self, kernel, launch, environment)
     }
 }

@@ -1,5 +1,7 @@
 //! Descriptions of textures and surfaces. The driver owns their memory; the machine samples it.
 
+pub(crate) mod sample;
+
 /// How one channel of an element is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {

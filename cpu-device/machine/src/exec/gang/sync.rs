@@ -1,0 +1,189 @@
+//! Where threads wait for one another: barriers, and warp-wide ops.
+
+use super::{Commons, Gang, Halt, Path, State};
+use crate::FaultKind;
+use crate::code::{Barrier, Kind, Op};
+use crate::exec::barrier::BARRIERS;
+use crate::exec::mask::{CHUNK, LANES, Mask, WARP, set_bits};
+use crate::exec::{Context, Exchange};
+use crate::types::{Class, low};
+
+/// Whether every live lane that the active ones name in a warp-wide op is itself active.
+#[inline]
+pub fn all_present(cx: &Context<'_>, op: &Op, live: Mask) -> bool {
+    let members = cx.register(op.head[1]);
+    (live & !cx.active.mask).warps().all(|(warp, absent)| {
+        let lanes = cx.active.mask.warp(warp);
+        set_bits(lanes).all(|lane| low(members.get(warp * WARP + lane)) & absent == 0)
+    })
+}
+
+/// Adds what the active lanes offer in a warp-wide op.
+pub fn offer(cx: &Context<'_>, op: &Op, exchange: &mut Exchange) {
+    let alone = exchange.present.is_empty();
+    exchange.present = exchange.present | cx.active.mask;
+    let Some(offered) = op.inputs.get(1).map(|&slot| cx.register(slot)) else {
+        return;
+    };
+    if alone && offered.class() == Class::Narrow {
+        let (values, chunks) = (
+            offered.read::<u32>(),
+            exchange.values.as_chunks_mut::<CHUNK>().0,
+        );
+        set_bits(cx.active.chunks)
+            .for_each(|chunk| chunks[chunk] = values.chunk(chunk).map(u64::from));
+    } else {
+        cx.active
+            .mask
+            .lanes()
+            .for_each(|lane| exchange.values[lane] = offered.get(lane));
+    }
+}
+
+impl Gang {
+    #[inline]
+    pub(super) fn arrive(
+        &mut self,
+        commons: &mut Commons<'_>,
+        path: Path,
+        op: &Op,
+        kind: Barrier,
+    ) -> Halt {
+        self.for_each_value(path, op.head[1], |gang, part, barrier| {
+            gang.for_each_value(part, op.head[2], |gang, part, expected| {
+                let (barrier, expected) = (low(barrier) as usize, low(expected));
+                if barrier >= BARRIERS || !(expected as usize).is_multiple_of(WARP) {
+                    let why = (FaultKind::IllegalInstruction, None);
+                    return Err(gang.fault_in(commons.grid, &part, why));
+                }
+                let live = gang.frames[0].lanes;
+                let mut count_in = |gang: &mut Self, lanes: Mask, threads| {
+                    let votes = op.inputs.get(2).map_or([0; 2], |&slot| {
+                        let truth = gang.frames[path.frame].registers[slot as usize].truth.get();
+                        [(lanes & truth).count(), (lanes & !truth).count()]
+                    });
+                    let ticket = commons.barriers.arrive(barrier, expected, threads, votes);
+                    gang.park(match kind {
+                        Barrier::Arrive => Path {
+                            lanes,
+                            pc: path.pc + 1,
+                            ..path
+                        },
+                        _ => Path {
+                            lanes,
+                            state: State::Barrier(ticket),
+                            ..path
+                        },
+                    });
+                };
+                if expected == 0 {
+                    let whole = part.lanes == gang.active.mask;
+                    let threads = if whole {
+                        gang.active.count()
+                    } else {
+                        part.lanes.count()
+                    };
+                    count_in(gang, part.lanes, threads);
+                    return Ok(());
+                }
+                // A barrier with a thread count takes warps one at a time, each as 32 threads.
+                // A warp's lowest live lane stands in for those that are gone.
+                for (warp, arriving) in part.lanes.warps() {
+                    let (live, mut lanes) = (live.warp(warp), Mask::NONE);
+                    *lanes.warp_mut(warp) = arriving;
+                    let leads = arriving & live & live.wrapping_neg() != 0;
+                    let gone = if leads { live.count_zeros() } else { 0 };
+                    count_in(gang, lanes, arriving.count_ones() + gone);
+                }
+                Ok(())
+            })
+        })
+    }
+
+    /// Readies the paths whose barriers have opened, and says whether there were any.
+    #[inline]
+    pub(super) fn pass_barriers(&mut self, commons: &Commons<'_>) -> bool {
+        let mut any = false;
+        for position in 0..self.paths.len() {
+            let path = self.paths[position];
+            let State::Barrier(ticket) = path.state else {
+                continue;
+            };
+            if !commons.barriers.is_open(ticket) {
+                continue;
+            }
+            let op = self.op(commons.grid, &path);
+            if let (Kind::Barrier(kind), Some(&output)) = (&op.kind, op.outputs.first()) {
+                let output = &self.frames[path.frame].registers[output as usize];
+                let result = commons.barriers.result(ticket, *kind);
+                path.lanes.lanes().for_each(|lane| output.put(lane, result));
+            }
+            self.paths[position] = Path {
+                pc: path.pc + 1,
+                state: State::Ready,
+                ..path
+            };
+            any = true;
+        }
+        any
+    }
+
+    /// Finishes each warp-wide op whose lanes have all come, by whatever paths, and says whether
+    /// there was one.
+    pub(super) fn finish_collectives(&mut self, commons: &mut Commons<'_>) -> bool {
+        let is_waiting = |path: &Path| path.state == State::Collective;
+        if !self.paths.iter().any(is_waiting) {
+            return false;
+        }
+        let grid = commons.grid;
+        let waiting: Vec<_> = self.paths.extract_if(.., |path| is_waiting(path)).collect();
+        let mut members = [None; LANES];
+        for path in &waiting {
+            let named = &self.frames[path.frame].registers[self.op(grid, path).head[1] as usize];
+            path.lanes
+                .lanes()
+                .for_each(|lane| members[lane] = Some(low(named.get(lane))));
+        }
+        let live = self.frames[0].lanes;
+        let mut complete = Mask::NONE;
+        for (warp, live) in live.warps() {
+            let members = &members[warp * WARP..][..WARP];
+            let mut rest = live;
+            while let Some(lane) = set_bits(rest).next() {
+                let alike = set_bits(rest).filter(|&other| members[other] == members[lane]);
+                let alike = alike.fold(0, |all, other| all | 1 << other);
+                if members[lane].is_some_and(|named| named & live & !alike == 0) {
+                    *complete.warp_mut(warp) |= alike;
+                }
+                rest &= !alike;
+            }
+        }
+        let parts = |lanes: Mask| {
+            let parts = waiting.iter().map(move |path| Path {
+                lanes: path.lanes & lanes,
+                ..*path
+            });
+            parts.filter(|part| !part.lanes.is_empty())
+        };
+        self.exchange.present = Mask::NONE;
+        for part in parts(complete) {
+            let op = self.op(grid, &part);
+            let (cx, sides) = self.enter(commons, &part);
+            offer(&cx, op, sides.exchange);
+        }
+        for part in parts(complete) {
+            let op = self.op(grid, &part);
+            if let Kind::Collective(finish) = &op.kind {
+                let (cx, sides) = self.enter(commons, &part);
+                finish(&cx, op, sides.exchange);
+            }
+            self.park(Path {
+                pc: part.pc + 1,
+                state: State::Ready,
+                ..part
+            });
+        }
+        self.paths.extend(parts(!complete));
+        !complete.is_empty()
+    }
+}

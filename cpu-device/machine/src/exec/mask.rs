@@ -1,0 +1,223 @@
+//! Sets of lanes.
+
+use std::ops::{BitAnd, BitOr, BitXor, Not};
+
+use bytemuck::{Pod, Zeroable, cast_mut, cast_ref};
+
+/// Lanes in a gang: the threads that one op can run for at once. Enough to hide the cost of
+/// dispatch, and few enough that a kernel's busy registers stay in the first-level cache.
+pub const LANES: usize = 256;
+/// Lanes in a warp.
+pub const WARP: usize = 32;
+/// Warps in a gang.
+pub const WARPS: usize = LANES / WARP;
+/// Lanes in a chunk: what one vector instruction of the host covers.
+pub const CHUNK: usize = 8;
+/// Chunks in a gang.
+pub const CHUNKS: usize = LANES / CHUNK;
+
+const _: () = assert!(
+    cfg!(target_endian = "little"),
+    "PTX's memory is little-endian"
+);
+
+/// One bit for each lane of a gang.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Mask([u64; 4]);
+
+/// The positions of the set bits of a word, lowest first.
+#[inline(always)]
+pub fn set_bits(mut word: u32) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let position = (word != 0).then(|| word.trailing_zeros() as usize)?;
+        word &= word - 1;
+        Some(position)
+    })
+}
+
+impl Mask {
+    pub const NONE: Self = Self([0; 4]);
+    pub const ALL: Self = Self([u64::MAX; 4]);
+
+    /// The lowest `count` lanes.
+    #[inline]
+    pub fn prefix(count: usize) -> Self {
+        let word = |n: usize| crate::types::index(count.saturating_sub(64 * n));
+        Self([0, 1, 2, 3].map(|n| !u64::MAX.unbounded_shl(word(n))))
+    }
+
+    #[inline]
+    pub fn splat(value: bool) -> Self {
+        if value { Self::ALL } else { Self::NONE }
+    }
+
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.0[0] | self.0[1] | self.0[2] | self.0[3] == 0
+    }
+
+    #[inline]
+    pub fn count(self) -> u32 {
+        self.0.iter().map(|word| word.count_ones()).sum()
+    }
+
+    #[inline]
+    pub fn contains(&self, lane: usize) -> bool {
+        self.warp(lane / WARP) >> (lane % WARP) & 1 != 0
+    }
+
+    #[inline]
+    pub fn set(&mut self, lane: usize, value: bool) {
+        let word = self.warp_mut(lane / WARP);
+        *word = *word & !(1 << (lane % WARP)) | u32::from(value) << (lane % WARP);
+    }
+
+    #[inline]
+    pub fn warp(&self, warp: usize) -> u32 {
+        cast_ref::<_, [u32; WARPS]>(self)[warp % WARPS]
+    }
+
+    #[inline]
+    pub fn warp_mut(&mut self, warp: usize) -> &mut u32 {
+        &mut cast_mut::<_, [u32; WARPS]>(self)[warp % WARPS]
+    }
+
+    #[inline]
+    pub fn chunk(&self, chunk: usize) -> u8 {
+        cast_ref::<_, [u8; CHUNKS]>(self)[chunk % CHUNKS]
+    }
+
+    #[inline]
+    pub fn chunk_mut(&mut self, chunk: usize) -> &mut u8 {
+        &mut cast_mut::<_, [u8; CHUNKS]>(self)[chunk % CHUNKS]
+    }
+
+    /// Each warp that has a lane in the set, with those lanes.
+    #[inline]
+    pub fn warps(self) -> impl Iterator<Item = (usize, u32)> {
+        (0..WARPS)
+            .map(move |warp| (warp, self.warp(warp)))
+            .filter(|&(_, lanes)| lanes != 0)
+    }
+
+    #[inline]
+    pub fn lanes(mut self) -> impl Iterator<Item = usize> {
+        let (mut word, mut next) = (0u64, 0);
+        std::iter::from_fn(move || {
+            while word == 0 {
+                word = std::mem::take(self.0.get_mut(next)?);
+                next += 1;
+            }
+            let lane = (next - 1) * 64 + word.trailing_zeros() as usize;
+            word &= word - 1;
+            Some(lane)
+        })
+    }
+
+    /// The lanes of this set that pass a test.
+    pub fn filter(self, mut test: impl FnMut(usize) -> bool) -> Self {
+        let mut passed = Self::NONE;
+        self.lanes()
+            .filter(|&lane| test(lane))
+            .for_each(|lane| passed.set(lane, true));
+        passed
+    }
+
+    /// One bit for each chunk that has a lane in the set.
+    #[inline]
+    fn occupied_chunks(self) -> u32 {
+        const LOW: u64 = 0x7f7f_7f7f_7f7f_7f7f;
+        // Sets the top bit of each nonzero byte, then gathers those bits by a multiplication.
+        let gather = |word: u64| {
+            ((word | ((word & LOW) + LOW)) & !LOW).wrapping_mul(0x0002_0408_1020_4081) >> 56
+        };
+        let [a, b, c, d] = self.0.map(gather);
+        crate::types::low(a | b << 8 | c << 16 | d << 24)
+    }
+}
+
+impl PartialEq for Mask {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        (*self ^ *other).is_empty()
+    }
+}
+
+macro_rules! bitwise {
+    ($($trait:ident $method:ident),*) => {$(
+        impl $trait for Mask {
+            type Output = Self;
+
+            #[inline]
+            fn $method(self, other: Self) -> Self {
+                Self([0, 1, 2, 3].map(|n| self.0[n].$method(other.0[n])))
+            }
+        }
+    )*};
+}
+bitwise!(BitAnd bitand, BitOr bitor, BitXor bitxor);
+
+impl Not for Mask {
+    type Output = Self;
+
+    #[inline]
+    fn not(self) -> Self {
+        self ^ Self::ALL
+    }
+}
+
+/// The lanes that an op runs for, in the forms that loops over them want.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Active {
+    pub mask: Mask,
+    /// One bit for each chunk that has an active lane.
+    pub chunks: u32,
+    /// If the lanes are exactly the first few warps, how many; otherwise 0.
+    pub dense_warps: usize,
+    pub first: usize,
+    pub last: usize,
+}
+
+impl Active {
+    /// Describes a set, which must not be empty.
+    #[inline]
+    pub fn new(mask: Mask) -> Self {
+        let chunks = mask.occupied_chunks();
+        let (lowest, highest) = (chunks.trailing_zeros() as usize, chunks.ilog2() as usize);
+        let first = lowest * CHUNK + mask.chunk(lowest).trailing_zeros() as usize;
+        let last = highest * CHUNK + CHUNK - 1 - mask.chunk(highest).leading_zeros() as usize;
+        let warps = last / WARP + 1;
+        let dense = first == 0 && mask == Mask::prefix(warps * WARP);
+        Self {
+            mask,
+            chunks,
+            dense_warps: if dense { warps } else { 0 },
+            first,
+            last,
+        }
+    }
+
+    #[inline]
+    pub fn count(&self) -> u32 {
+        match self.dense_warps {
+            0 => self.mask.count(),
+            warps => crate::types::index(warps * WARP),
+        }
+    }
+
+    /// Calls `visit` with the index and the lanes of each chunk that has an active lane.
+    #[inline(always)]
+    pub fn for_each_chunk(&self, mut visit: impl FnMut(usize, u8)) {
+        if self.dense_warps == 0 {
+            for chunk in set_bits(self.chunks) {
+                visit(chunk, self.mask.chunk(chunk));
+            }
+        }
+        for warp in 0..self.dense_warps.min(WARPS) {
+            for chunk in 0..WARP / CHUNK {
+                visit(warp * (WARP / CHUNK) + chunk, u8::MAX);
+            }
+        }
+    }
+}

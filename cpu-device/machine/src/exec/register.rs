@@ -1,0 +1,428 @@
+//! A register of a gang: one value for each lane, stored as compactly as its pattern allows.
+//!
+//! Most integer work in a kernel is on values that are the same in every lane or that rise
+//! evenly from lane to lane. Those are kept as two numbers and cost one scalar operation.
+//!
+//! An op's output may be one of its inputs, so all access is by value through shared references,
+//! as with [`Cell`]. No reference to the lanes is ever made.
+
+use std::cell::{Cell, UnsafeCell};
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+
+use super::footprint::Footprint;
+use super::mask::{CHUNK, CHUNKS, LANES, Mask, WARP, WARPS};
+use crate::types::{Class, low};
+
+/// A type as which lanes are read and written: 4 or 8 bytes, or none for an absent operand.
+pub trait Lane: Pod + Default + Send + Sync {
+    const PRESENT: bool = true;
+    fn from_bits(bits: u64) -> Self;
+    fn bits(self) -> u64;
+    /// `self` where `choice` is all ones, `other` where it is zero.
+    fn blend(self, other: Self, choice: i32) -> Self;
+}
+
+macro_rules! lanes {
+    ($($lane:ty: $raw:ty, $narrow:expr;)*) => {$(
+        impl Lane for $lane {
+            #[inline(always)]
+            fn from_bits(bits: u64) -> Self {
+                bytemuck::cast($narrow(bits))
+            }
+
+            #[inline(always)]
+            fn bits(self) -> u64 {
+                bytemuck::cast::<_, $raw>(self).into()
+            }
+
+            #[inline(always)]
+            fn blend(self, other: Self, choice: i32) -> Self {
+                let choice = $narrow(i64::from(choice).cast_unsigned());
+                let [a, b] = [self, other].map(bytemuck::cast::<_, $raw>);
+                bytemuck::cast(a & choice | b & !choice)
+            }
+        }
+    )*};
+}
+lanes! {
+    u32: u32, low;
+    i32: u32, low;
+    f32: u32, low;
+    u64: u64, u64::from;
+    i64: u64, u64::from;
+    f64: u64, u64::from;
+}
+
+impl Lane for () {
+    const PRESENT: bool = false;
+    fn from_bits(_: u64) {}
+    fn bits(self) -> u64 {
+        0
+    }
+    fn blend(self, (): Self, _: i32) {}
+}
+
+/// For each set of a chunk's lanes, all ones in those lanes.
+static CHOICES: [[i32; CHUNK]; 256] = {
+    let mut table = [[0; CHUNK]; 256];
+    let mut entry = 0;
+    while entry < 256 * CHUNK {
+        let (set, lane) = (entry / CHUNK, entry % CHUNK);
+        table[set][lane] = if set >> lane & 1 == 1 { -1 } else { 0 };
+        entry += 1;
+    }
+    table
+};
+
+/// `chosen` in the given lanes of a chunk, and `other` in the rest.
+#[inline(always)]
+pub fn blend<T: Lane>(lanes: u8, chosen: [T; CHUNK], mut other: [T; CHUNK]) -> [T; CHUNK] {
+    let choice = CHOICES[usize::from(lanes)];
+    for lane in 0..CHUNK {
+        other[lane] = chosen[lane].blend(other[lane], choice[lane]);
+    }
+    other
+}
+
+/// The values `base + stride * lane`, wrapping at the register's width.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Linear {
+    pub base: u64,
+    pub stride: u64,
+}
+
+impl Linear {
+    #[inline(always)]
+    pub fn uniform(base: u64) -> Self {
+        Self { base, stride: 0 }
+    }
+
+    #[inline(always)]
+    pub fn at(self, lane: usize) -> u64 {
+        self.base
+            .wrapping_add(self.stride.wrapping_mul(lane as u64))
+    }
+
+    #[inline(always)]
+    pub fn plus(self, other: Self) -> Self {
+        let stride = self.stride.wrapping_add(other.stride);
+        Self {
+            base: self.base.wrapping_add(other.base),
+            stride,
+        }
+    }
+
+    #[inline(always)]
+    pub fn scaled(self, factor: u64) -> Self {
+        Self {
+            base: self.base.wrapping_mul(factor),
+            stride: self.stride.wrapping_mul(factor),
+        }
+    }
+
+    /// The product, if one factor is uniform.
+    #[inline(always)]
+    pub fn times(self, other: Self) -> Option<Self> {
+        match (self.stride, other.stride) {
+            (_, 0) => Some(self.scaled(other.base)),
+            (0, _) => Some(other.scaled(self.base)),
+            _ => None,
+        }
+    }
+
+    /// These 32-bit values extended to 64 bits, if they do not wrap within a gang.
+    #[inline(always)]
+    pub fn extended(self, signed: bool) -> Option<Self> {
+        let widen = |value: u64| match signed {
+            true => i64::from(low(value).cast_signed()).cast_unsigned(),
+            false => low(value).into(),
+        };
+        let stride = i64::from(low(self.stride).cast_signed()).cast_unsigned();
+        let wide = Self {
+            base: widen(self.base),
+            stride,
+        };
+        (wide.at(LANES - 1) == widen(wide.at(LANES - 1))).then_some(wide)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd)]
+enum Form {
+    /// `linear` with a stride of 0, and `splat`, hold the value.
+    Uniform,
+    /// Only `linear` holds the values.
+    Linear,
+    /// Both `linear` and `lanes` hold them.
+    Filled,
+    /// Only `lanes` holds them.
+    Varying,
+    /// As `Varying`, and `footprint` describes them.
+    Surveyed,
+}
+
+#[repr(C, align(64))]
+pub struct Register {
+    /// The value of a predicate.
+    pub truth: Cell<Mask>,
+    linear: Cell<Linear>,
+    footprint: Cell<Option<Box<Footprint>>>,
+    form: Cell<Form>,
+    class: Class,
+    /// The warps of its gang. Lanes beyond them are never filled in.
+    warps: u8,
+    splat: UnsafeCell<[u64; CHUNK]>,
+    lanes: UnsafeCell<[u64; LANES]>,
+}
+
+impl Default for Register {
+    fn default() -> Self {
+        Self {
+            truth: Cell::default(),
+            linear: Cell::default(),
+            footprint: Cell::default(),
+            form: Cell::new(Form::Uniform),
+            class: Class::Narrow,
+            warps: 0,
+            splat: UnsafeCell::new([0; CHUNK]),
+            lanes: UnsafeCell::new([0; LANES]),
+        }
+    }
+}
+
+impl Register {
+    /// Readies it for another function or gang. Its value is unspecified.
+    pub fn assign_to(&mut self, class: Class, warps: u8) {
+        (self.class, self.warps) = (class, warps);
+        self.form.set(Form::Varying);
+    }
+
+    #[inline(always)]
+    pub fn class(&self) -> Class {
+        self.class
+    }
+
+    #[inline(always)]
+    pub fn linear(&self) -> Option<Linear> {
+        (self.form.get() <= Form::Filled).then(|| self.linear.get())
+    }
+
+    #[inline(always)]
+    pub fn uniform(&self) -> Option<u64> {
+        (self.form.get() == Form::Uniform).then(|| self.linear.get().base)
+    }
+
+    /// Gives every lane the same value.
+    #[inline(always)]
+    pub fn set_uniform<T: Lane>(&self, value: T) {
+        self.linear.set(Linear::uniform(value.bits()));
+        self.form.set(Form::Uniform);
+        // SAFETY: the splat holds a chunk of the widest lane type, and nothing borrows it.
+        unsafe { self.splat.get().cast::<[T; CHUNK]>().write([value; CHUNK]) }
+    }
+
+    /// Gives every lane its value of `linear`, cut to the width of `T`.
+    #[inline(always)]
+    pub fn set_linear<T: Lane>(&self, linear: Linear) {
+        let (base, stride) = (
+            T::from_bits(linear.base),
+            T::from_bits(linear.stride).bits(),
+        );
+        if stride == 0 {
+            return self.set_uniform(base);
+        }
+        self.linear.set(Linear {
+            base: base.bits(),
+            stride,
+        });
+        self.form.set(Form::Linear);
+    }
+
+    /// Gives every lane the same value, whatever the class.
+    pub fn set_all(&self, bits: u64) {
+        match self.class {
+            Class::Narrow => self.set_uniform(low(bits)),
+            Class::Wide => self.set_uniform(bits),
+            Class::Predicate => self.truth.set(Mask::splat(bits != 0)),
+        }
+    }
+
+    #[inline(always)]
+    fn storage<T: Lane>(&self) -> Writer<'_, T> {
+        Writer {
+            lanes: self.lanes.get().cast(),
+            register: PhantomData,
+        }
+    }
+
+    #[inline(never)]
+    fn fill(&self) {
+        let (Linear { base, stride }, warps) = (self.linear.get(), usize::from(self.warps));
+        macro_rules! fill {
+            ($base:expr, $stride:expr) => {{
+                let mut values = [0, 1, 2, 3, 4, 5, 6, 7];
+                values = values.map(|lane| $base.wrapping_add($stride.wrapping_mul(lane)));
+                for chunk in 0..warps.min(WARPS) * (WARP / CHUNK) {
+                    self.storage().set_chunk(chunk, values);
+                    values = values.map(|value| value.wrapping_add($stride.wrapping_mul(8)));
+                }
+            }};
+        }
+        if self.class == Class::Wide {
+            fill!(base, stride);
+        } else {
+            fill!(low(base), low(stride));
+        }
+        self.form.set(Form::Filled);
+    }
+
+    /// Its lanes, to read. They stay readable until they are themselves overwritten.
+    #[inline(always)]
+    pub fn read<T: Lane>(&self) -> Reader<'_, T> {
+        let form = self.form.get();
+        if T::PRESENT && form == Form::Linear {
+            self.fill();
+        }
+        let (lanes, index_mask) = match form {
+            Form::Uniform => (self.splat.get().cast(), 0),
+            _ => (self.lanes.get().cast(), LANES - 1),
+        };
+        Reader {
+            lanes,
+            index_mask,
+            register: PhantomData,
+        }
+    }
+
+    /// Its lanes, to write; those that are not written become unspecified. Take readers first.
+    #[inline(always)]
+    pub fn overwrite<T: Lane>(&self) -> Writer<'_, T> {
+        self.form.set(Form::Varying);
+        self.storage()
+    }
+
+    /// Its lanes, to write; those that are not written keep their values.
+    #[inline(always)]
+    pub fn update<T: Lane>(&self) -> Writer<'_, T> {
+        if self.form.get() < Form::Filled {
+            self.fill();
+        }
+        self.overwrite()
+    }
+
+    /// One lane, whatever the class.
+    #[inline]
+    pub fn get(&self, lane: usize) -> u64 {
+        match self.class {
+            Class::Narrow => self.read::<u32>().lane(lane).into(),
+            Class::Wide => self.read().lane(lane),
+            Class::Predicate => self.truth.get().contains(lane).into(),
+        }
+    }
+
+    /// Sets one lane, whatever the class.
+    #[inline]
+    pub fn put(&self, lane: usize, bits: u64) {
+        match self.class {
+            Class::Narrow => self.update().set_lane(lane, low(bits)),
+            Class::Wide => self.update().set_lane(lane, bits),
+            Class::Predicate => {
+                let mut truth = self.truth.get();
+                truth.set(lane, bits != 0);
+                self.truth.set(truth);
+            }
+        }
+    }
+
+    /// Sets a predicate in some lanes.
+    #[inline(always)]
+    pub fn merge_truth(&self, lanes: Mask, truth: Mask) {
+        self.truth.set(self.truth.get() & !lanes | truth & lanes);
+    }
+
+    /// Takes the footprint, and says whether it was made from the present values.
+    #[inline(always)]
+    pub fn take_footprint(&self) -> (Box<Footprint>, bool) {
+        match self.footprint.take() {
+            Some(footprint) => (footprint, self.form.get() == Form::Surveyed),
+            None => (Footprint::empty(), false),
+        }
+    }
+
+    /// Notes that the footprint which was taken now describes the present values.
+    #[inline(always)]
+    pub fn mark_surveyed(&self) {
+        if self.form.get() == Form::Varying {
+            self.form.set(Form::Surveyed);
+        }
+    }
+
+    #[inline(always)]
+    pub fn return_footprint(&self, footprint: Box<Footprint>) {
+        self.footprint.set(Some(footprint));
+    }
+}
+
+/// Reads a register's lanes. Indices wrap around.
+#[derive(Clone, Copy)]
+pub struct Reader<'a, T> {
+    /// `LANES` values, or one chunk of them if `index_mask` is 0.
+    lanes: *const T,
+    index_mask: usize,
+    register: PhantomData<&'a Register>,
+}
+
+impl<T: Lane> Reader<'_, T> {
+    #[inline(always)]
+    pub fn lane(self, lane: usize) -> T {
+        // SAFETY: the masked index is within the storage, whose every bit pattern is a `T`.
+        unsafe { self.lanes.add(lane & self.index_mask).read() }
+    }
+
+    #[inline(always)]
+    pub fn chunk(self, chunk: usize) -> [T; CHUNK] {
+        // SAFETY: as above; the masked index is a multiple of `CHUNK`, so the chunk is within too.
+        unsafe {
+            self.lanes
+                .add((chunk * CHUNK) & self.index_mask)
+                .cast::<[T; CHUNK]>()
+                .read()
+        }
+    }
+}
+
+/// Writes a register's lanes. Indices wrap around.
+#[derive(Clone, Copy)]
+pub struct Writer<'a, T> {
+    /// `LANES` values.
+    lanes: *mut T,
+    register: PhantomData<&'a Register>,
+}
+
+impl<T: Lane> Writer<'_, T> {
+    #[inline(always)]
+    pub fn set_lane(self, lane: usize, value: T) {
+        // SAFETY: the index is within the storage, which is in a cell that nothing borrows.
+        unsafe { self.lanes.add(lane % LANES).write(value) }
+    }
+
+    #[inline(always)]
+    pub fn set_chunk(self, chunk: usize, values: [T; CHUNK]) {
+        // SAFETY: as above.
+        unsafe {
+            self.lanes
+                .cast::<[T; CHUNK]>()
+                .add(chunk % CHUNKS)
+                .write(values)
+        }
+    }
+
+    /// Sets some lanes of a chunk.
+    #[inline(always)]
+    pub fn merge_chunk(self, chunk: usize, lanes: u8, values: [T; CHUNK]) {
+        // SAFETY: as above.
+        let old = unsafe { self.lanes.cast::<[T; CHUNK]>().add(chunk % CHUNKS).read() };
+        self.set_chunk(chunk, blend(lanes, values, old));
+    }
+}
