@@ -56,6 +56,12 @@ impl From<[u32; 3]> for Dim3 {
     }
 }
 
+impl From<u32> for Dim3 {
+    fn from(x: u32) -> Self {
+        Self { x, y: 1, z: 1 }
+    }
+}
+
 impl fmt::Display for Dim3 {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "({},{},{})", self.x, self.y, self.z)
@@ -73,6 +79,18 @@ pub struct Geometry {
     pub dynamic_shared_bytes: u32,
     /// Whether the grid may synchronize as a whole. The machine supplies the workspace.
     pub cooperative: bool,
+}
+
+impl Geometry {
+    /// An ordinary launch without dynamic shared memory.
+    pub fn new(grid: impl Into<Dim3>, block: impl Into<Dim3>) -> Self {
+        Self {
+            grid: grid.into(),
+            block: block.into(),
+            dynamic_shared_bytes: 0,
+            cooperative: false,
+        }
+    }
 }
 
 /// One run of a kernel.

@@ -14,6 +14,7 @@ mod launch;
 pub mod limits;
 mod program;
 mod softfloat;
+mod standalone;
 mod syntax;
 pub mod texture;
 mod types;
@@ -23,3 +24,4 @@ pub use error::{Fault, FaultKind, InvalidLaunch, LaunchError, LoadError, LoadErr
 pub use exec::simd::Simd;
 pub use launch::{Dim3, Geometry, Launch};
 pub use program::{Kernel, Module, Parameter, Program, Source, Variable, VariableKind};
+pub use standalone::Standalone;

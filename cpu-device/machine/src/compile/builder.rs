@@ -279,7 +279,7 @@ impl<'a> Builder<'a> {
         };
         match (declared.family, self.scopes.last_mut()) {
             (Some(size), Some(scope)) => {
-                drop(scope.families.insert(declared.name, (binding, size)))
+                scope.families.insert(declared.name, (binding, size));
             }
             _ => self.bind(declared.name, binding)?,
         }

@@ -260,6 +260,7 @@ impl<'a> Symbols<'a> {
                     shift,
                 }),
                 Symbol::Function(function) => Ok(Term::Function { function, shift }),
+                Symbol::Builtin(Builtin::PureVirtual) => Ok(Term::Bits(0)),
                 _ => Err(Invalid.at(line, format!("`{name}` has no constant address"))),
             },
         };

@@ -196,13 +196,13 @@ impl Access {
                 register.mark_surveyed();
             }
             let places = self.scattered(cx, (register, &footprint), T::INTENT);
-            // SAFETY: `scattered` checked the bytes of the footprint's lanes, the active ones.
-            let done = places.map(
-                #[inline(always)]
-                |places| unsafe { transfer.all::<H>(cx, op, places) },
-            );
+            if let Some(places) = places {
+                // SAFETY: `scattered` checked the bytes of the footprint's lanes, the active ones.
+                unsafe { transfer.all::<H>(cx, op, places) };
+            }
+            let done = places.is_some();
             register.return_footprint(footprint);
-            if done.is_some() {
+            if done {
                 return Ok(());
             }
         }
@@ -259,13 +259,13 @@ impl<M: Pod, R: Lane + From<M>> Load<M, R> {
     ///
     /// Each active lane's place must hold an `M`.
     #[inline(always)]
-    unsafe fn chunks(
+    unsafe fn chunks<H: Host>(
         active: &Active,
         output: Writer<'_, R>,
         places: impl Places,
         whole: impl Fn(usize) -> [M; CHUNK],
     ) {
-        active.for_each_chunk(
+        active.for_each_chunk::<H>(
             #[inline(always)]
             |chunk, lanes| {
                 if lanes == u8::MAX {
@@ -313,8 +313,8 @@ impl<M: Pod + Send + Sync, R: Lane + From<M>> Transfer for Load<M, R> {
             } else {
                 register.update()
             };
-            match places.step() {
-                Some(0) => Self::chunks(
+            match if H::TUNED { places.step() } else { None } {
+                Some(0) => Self::chunks::<H>(
                     active,
                     output,
                     places,
@@ -322,7 +322,7 @@ impl<M: Pod + Send + Sync, R: Lane + From<M>> Transfer for Load<M, R> {
                     |first| [read(first); CHUNK],
                 ),
                 Some(step) if step == size_of::<M>().cast_signed() => {
-                    Self::chunks(
+                    Self::chunks::<H>(
                         active,
                         output,
                         places,
@@ -333,33 +333,30 @@ impl<M: Pod + Send + Sync, R: Lane + From<M>> Transfer for Load<M, R> {
                         },
                     );
                 }
-                _ => {
-                    for chunk in set_bits(active.chunks) {
-                        for_each_lane(
-                            chunk,
-                            active,
-                            #[inline(always)]
-                            |lane| output.set_lane(lane, read(lane).into()),
-                        );
-                    }
-                }
+                _ => for_each_lane::<H>(
+                    active,
+                    #[inline(always)]
+                    |lane| output.set_lane(lane, read(lane).into()),
+                ),
             }
         }
     }
 }
 
-/// Visits the active lanes of a chunk, without a test for each if all are.
+/// Visits the active lanes, without a test for each where a whole chunk is active.
 #[inline(always)]
-fn for_each_lane(chunk: usize, active: &Active, mut visit: impl FnMut(usize)) {
-    match active.mask.chunk(chunk) {
-        u8::MAX => (0..CHUNK).for_each(
-            #[inline(always)]
-            |lane| visit(chunk * CHUNK + lane),
-        ),
-        lanes => set_bits(lanes.into()).for_each(
-            #[inline(always)]
-            |lane| visit(chunk * CHUNK + lane),
-        ),
+fn for_each_lane<H: Host>(active: &Active, mut visit: impl FnMut(usize)) {
+    for chunk in set_bits(active.chunks) {
+        let lanes = active.mask.chunk(chunk);
+        if H::TUNED && lanes == u8::MAX {
+            for lane in 0..CHUNK {
+                visit(chunk * CHUNK + lane);
+            }
+        } else {
+            for lane in set_bits(lanes.into()) {
+                visit(chunk * CHUNK + lane);
+            }
+        }
     }
 }
 
@@ -394,13 +391,10 @@ impl<M: Pod + Send + Sync, R: Lane> Transfer for Store<M, R> {
                     .cast::<M>()
                     .write_unaligned(Self::narrow(values.lane(lane)));
             };
-            if places.step() != Some(size_of::<M>().cast_signed()) {
-                return set_bits(active.chunks).for_each(
-                    #[inline(always)]
-                    |chunk| for_each_lane(chunk, active, write),
-                );
+            if !H::TUNED || places.step() != Some(size_of::<M>().cast_signed()) {
+                return for_each_lane::<H>(active, write);
             }
-            active.for_each_chunk(
+            active.for_each_chunk::<H>(
                 #[inline(always)]
                 |chunk, lanes| {
                     if lanes != u8::MAX {

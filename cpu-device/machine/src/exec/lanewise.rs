@@ -29,20 +29,20 @@ fn linear<T: Lane>(register: &Register) -> Option<Linear> {
 
 /// Writes `values(chunk)` to the active lanes of an op's output.
 #[inline(always)]
-fn write_chunks<T: Lane>(cx: &Context<'_>, op: &Op, values: impl Fn(usize) -> [T; CHUNK]) {
-    let output = cx.register(op.head[0]);
-    if cx.may_clobber(op.head[0]) {
-        let output = output.overwrite();
-        cx.active.for_each_chunk(
-            #[inline(always)]
-            |chunk, _| output.set_chunk(chunk, values(chunk)),
-        );
-    } else {
+fn write_chunks<H: Host, T: Lane>(cx: &Context<'_>, op: &Op, values: impl Fn(usize) -> [T; CHUNK]) {
+    let (output, active) = (cx.register(op.head[0]), &cx.active);
+    if !H::TUNED || !cx.may_clobber(op.head[0]) {
         let output = output.update();
-        for chunk in set_bits(cx.active.chunks) {
-            output.merge_chunk(chunk, cx.active.mask.chunk(chunk), values(chunk));
+        for chunk in set_bits(active.chunks) {
+            output.merge_chunk(chunk, active.mask.chunk(chunk), values(chunk));
         }
+        return;
     }
+    let output = output.overwrite();
+    active.for_each_chunk::<H>(
+        #[inline(always)]
+        |chunk, _| output.set_chunk(chunk, values(chunk)),
+    );
 }
 
 struct Map<F, R, Operands>(F, R, PhantomData<Operands>);
@@ -51,6 +51,8 @@ impl<A: Lane, B: Lane, C: Lane, D: Lane, F, R: Rule> Vectorized for Map<F, R, (A
 where
     F: Fn(A, B, C) -> D + Pure,
 {
+    const WIDE: bool = size_of::<A>() == 8 && B::PRESENT;
+
     #[inline(always)]
     fn run<H: Host>(&self, cx: &mut Context<'_>, op: &Op) -> Outcome {
         let Self(function, rule, _) = *self;
@@ -73,7 +75,7 @@ where
             }
         }
         let (a, b, c) = (a.read::<A>(), b.read::<B>(), c.read::<C>());
-        write_chunks(
+        write_chunks::<H, _>(
             cx,
             op,
             #[inline(always)]
@@ -124,7 +126,7 @@ impl<T: Lane, F: Fn(T, T) -> bool + Pure> Vectorized for Test<F, T> {
             truth = Mask::splat(result);
         } else {
             let (a, b) = (a.read::<T>(), b.read::<T>());
-            cx.active.for_each_chunk(
+            cx.active.for_each_chunk::<H>(
                 #[inline(always)]
                 |chunk, _| {
                     let (a, b) = (a.chunk(chunk), b.chunk(chunk));
@@ -157,7 +159,7 @@ impl<T: Lane> Vectorized for Select<T> {
             Some(linear) if cx.may_clobber(op.head[0]) => output.set_linear::<T>(linear),
             _ => {
                 let (a, b) = (a.read::<T>(), b.read::<T>());
-                write_chunks(
+                write_chunks::<H, _>(
                     cx,
                     op,
                     #[inline(always)]

@@ -4,6 +4,8 @@ use std::ops::{BitAnd, BitOr, BitXor, Not};
 
 use bytemuck::{Pod, Zeroable, cast_mut, cast_ref};
 
+use super::simd::Host;
+
 /// Lanes in a gang: the threads that one op can run for at once. Enough to hide the cost of
 /// dispatch, and few enough that a kernel's busy registers stay in the first-level cache.
 pub const LANES: usize = 256;
@@ -208,11 +210,12 @@ impl Active {
 
     /// Calls `visit` with the index and the lanes of each chunk that has an active lane.
     #[inline(always)]
-    pub fn for_each_chunk(&self, mut visit: impl FnMut(usize, u8)) {
-        if self.dense_warps == 0 {
+    pub fn for_each_chunk<H: Host>(&self, mut visit: impl FnMut(usize, u8)) {
+        if !H::TUNED || self.dense_warps == 0 {
             for chunk in set_bits(self.chunks) {
                 visit(chunk, self.mask.chunk(chunk));
             }
+            return;
         }
         for warp in 0..self.dense_warps.min(WARPS) {
             for chunk in 0..WARP / CHUNK {

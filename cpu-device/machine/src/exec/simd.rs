@@ -34,15 +34,15 @@ impl Simd {
         Self::available().pop().unwrap_or(Self(Level::Baseline))
     }
 
-    pub(crate) fn compile(self, work: impl Vectorized) -> Action {
+    pub(crate) fn compile<V: Vectorized>(self, work: V) -> Action {
         match self.0 {
             Level::Baseline => portable(work),
             // SAFETY: a `Simd` is made only for instructions that the host has.
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => unsafe { x86::avx2(work) },
-            // SAFETY: as above.
+            Level::Avx512 if const { V::WIDE } => unsafe { x86::avx512(work) },
+            // SAFETY: as above; a host with AVX-512 has AVX2.
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512 => unsafe { x86::avx512(work) },
+            Level::Avx2 | Level::Avx512 => unsafe { x86::avx2(work) },
         }
     }
 }
@@ -55,11 +55,17 @@ pub fn portable(work: impl Vectorized) -> Action {
 /// An action whose code is compiled for each set. `run`, and all that it needs to be fast, must be
 /// `#[inline(always)]`: only inlined code gets the caller's instructions.
 pub trait Vectorized: Send + Sync + 'static {
+    /// Whether its chunks are wider than 256 bits. Only then is it compiled for AVX-512 too.
+    const WIDE: bool = false;
+
     fn run<H: Host>(&self, cx: &mut Context<'_>, op: &Op) -> Outcome;
 }
 
 /// The few operations that compilers do not find in portable code.
 pub trait Host {
+    /// Whether to specialize loops for common cases, which makes several times as much code.
+    const TUNED: bool = true;
+
     /// One bit for each lane that is negative.
     fn signs(lanes: [i32; CHUNK]) -> u8;
 
@@ -89,6 +95,9 @@ pub fn widen_half(half: u32) -> f32 {
 struct Portable;
 
 impl Host for Portable {
+    /// On x86 this is only the fallback for old hosts.
+    const TUNED: bool = !cfg!(target_arch = "x86_64");
+
     #[inline(always)]
     fn signs(lanes: [i32; CHUNK]) -> u8 {
         (0..CHUNK).fold(0, |bits, lane| bits | u8::from(lanes[lane] < 0) << lane)

@@ -16,6 +16,8 @@ pub enum Builtin {
     Malloc,
     Free,
     AssertFail,
+    /// What C++ puts in a virtual table for a pure function.
+    PureVirtual,
 }
 
 impl Builtin {
@@ -25,6 +27,7 @@ impl Builtin {
             "malloc" => Some(Self::Malloc),
             "free" => Some(Self::Free),
             "__assertfail" => Some(Self::AssertFail),
+            "__cxa_pure_virtual" => Some(Self::PureVirtual),
             _ => None,
         }
     }
@@ -35,6 +38,7 @@ impl Builtin {
             Self::Printf => (&[B64, B64], Some(B32)),
             Self::Malloc => (&[B64], Some(B64)),
             Self::Free => (&[B64], None),
+            Self::PureVirtual => (&[], None),
             Self::AssertFail => (&[B64, B64, B32, B64, B64], None),
         }
     }
@@ -53,6 +57,7 @@ impl Builtin {
                     .then_some(0)
                     .ok_or((FaultKind::IllegalAddress, Some(address)))
             }),
+            Self::PureVirtual => effect(|_, _, _| Err((FaultKind::InvalidPc, None))),
             Self::AssertFail => {
                 // Every thread that is here reports before the kernel ends.
                 let report = effect(report_assertion);

@@ -363,6 +363,8 @@ impl Product {
 }
 
 impl Vectorized for Product {
+    const WIDE: bool = true;
+
     #[inline(always)]
     fn run<H: Host>(&self, cx: &mut Context<'_>, op: &Op) -> Outcome {
         let (mut tiles, mut values) = ([[0; 128]; 3], [[0.0; 512]; 3]);
