@@ -327,7 +327,8 @@ int margay_link_up(struct margay_device *device, u64 *epoch)
 		err = -ENODEV;
 	else if (!device->epoch)
 		err = start(device);
-	*epoch = device->epoch;
+	if (!err)
+		*epoch = device->epoch;
 	mutex_unlock(&device->mutex);
 	return err;
 }
