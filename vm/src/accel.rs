@@ -64,6 +64,8 @@ fn record_path() -> Option<PathBuf> {
 }
 
 fn probe(image: &Image) -> Accel {
+    // So that reading a cold QEMU, or unpacking a bundled one, does not count against KVM.
+    let _ = Command::new(&image.qemu).arg("--version").output();
     let mut command = Command::new(&image.qemu);
     command
         .args(Accel::Kvm.arguments())

@@ -125,6 +125,7 @@ impl Link for DeviceLink {
         reply.truncate(argument.reply_len as usize);
         match outcome {
             Ok(_) => Ok(reply),
+            // A call that fails before it reaches the host leaves the buffer as it was.
             Err(_) if reply.first().is_some_and(|&byte| byte != 0) => {
                 Err(io::Error::other(String::from_utf8_lossy(&reply)))
             }
