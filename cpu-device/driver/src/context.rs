@@ -10,8 +10,9 @@ use parking_lot::Mutex;
 
 use crate::check::ensure;
 use crate::device::{self, Device};
+use crate::graph::capture;
 use crate::memory::heap::Heap;
-use crate::memory::space;
+use crate::memory::{pool, space};
 use crate::queue::{Marker, Queue};
 use crate::registry::{Registry, new_handle, unique_id};
 use crate::stream::{STREAMS, Stream};
@@ -105,6 +106,7 @@ impl Context {
         self.ruin(Status::CONTEXT_IS_DESTROYED);
         STREAMS.remove_if(|stream| stream.context.id == self.id);
         event::EVENTS.remove_if(|event| event.context.id == self.id);
+        capture::release_context(self);
         code::release_context(self);
         texture::release_context(self);
         self.heap.lock().take();
@@ -204,6 +206,7 @@ impl Context {
     /// Ends a call that has waited for work: gives its output, and then its fault.
     pub fn synchronized(&self) -> Result {
         output::flush();
+        pool::trim_to_thresholds();
         self.health()
     }
 

@@ -1,16 +1,22 @@
-//! Events: points in streams that the host and other streams can wait for.
+//! Events: points in streams that the host, other streams and other processes can wait for.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use margay_abi::{self as abi, Result, Status};
+use margay_abi::flags::event::{DISABLE_TIMING, INTERPROCESS};
+use margay_abi::{self as abi, HostPtr, Result, Status};
 use parking_lot::Mutex;
 
-use crate::check::ensure;
+use crate::check::{ensure, given};
 use crate::context::Context;
-use crate::queue::Marker;
+use crate::graph::capture::CapturedPoint;
+use crate::memory::mapping::Mapping;
+use crate::memory::shared::{Purpose, SharedFile, Ticket};
+use crate::queue::{Marker, Queue};
 use crate::registry::{Registry, new_handle};
 use crate::stream::Stream;
+use crate::work::poll;
 
 /// Every event.
 pub static EVENTS: Registry<abi::Event, Event> = Registry::new(Status::INVALID_HANDLE);
@@ -21,77 +27,114 @@ pub struct Event {
     pub handle: abi::Event,
     /// Its context.
     pub context: Arc<Context>,
-    /// Its `CU_EVENT_` flags.
-    pub flags: u32,
-    latest: Mutex<Option<Record>>,
+    flags: u32,
+    latest: Mutex<Latest>,
+    shared: Option<Arc<SharedRecords>>,
 }
 
-/// One recording of an event.
-#[derive(Clone)]
-struct Record {
-    /// Where it lies, unless its stream was idle.
-    marker: Option<Marker>,
-    time: Arc<OnceLock<Instant>>,
+/// An event's latest recording in this process.
+enum Latest {
+    Never,
+    /// In a stream: where, unless the stream was idle, and when that was reached.
+    Queued(Option<Marker>, Arc<OnceLock<Instant>>),
+    Captured(CapturedPoint),
 }
 
 impl Event {
-    /// Makes an event.
-    pub fn create(context: Arc<Context>, flags: u32) -> abi::Event {
-        let handle = new_handle();
+    /// Makes an event with `CU_EVENT_` flags.
+    pub fn create(context: Arc<Context>, flags: u32) -> Result<abi::Event> {
+        let new_file = || SharedFile::new(Purpose::Event, size_of::<Counters>(), context.device);
+        let file = (flags & INTERPROCESS != 0).then(new_file).transpose()?;
+        Self::add(context, flags, file)
+    }
+
+    /// Opens another process's event.
+    pub fn open(context: Arc<Context>, ticket: &Ticket) -> Result<abi::Event> {
+        Self::add(
+            context,
+            INTERPROCESS | DISABLE_TIMING,
+            Some(SharedFile::redeem(ticket, Purpose::Event)?),
+        )
+    }
+
+    fn add(context: Arc<Context>, flags: u32, file: Option<SharedFile>) -> Result<abi::Event> {
+        let (handle, shared) = (new_handle(), file.map(SharedRecords::new).transpose()?);
         EVENTS.insert(
             handle,
             Self {
                 handle,
                 context,
                 flags,
-                latest: Mutex::default(),
+                latest: Mutex::new(Latest::Never),
+                shared,
             },
         );
-        handle
+        Ok(handle)
+    }
+
+    /// What another process opens it with.
+    pub fn ticket(&self) -> Result<Ticket> {
+        Ok(given(self.shared.as_ref())?.file.ticket(0))
     }
 
     /// Moves the event to the end of a stream.
     pub fn record(&self, stream: &Stream) {
         let time = Arc::new(OnceLock::new());
         let reached = time.clone();
-        let stamp = move || {
+        let shared = self.shared.clone().map(|shared| (shared.begin(), shared));
+        let marker = stream.mark(move || {
             reached.get_or_init(Instant::now);
-        };
-        let marker = stream
-            .try_run_here(stamp)
-            .err()
-            .map(|stamp| stream.push(None, stamp));
-        *self.latest.lock() = Some(Record { marker, time });
+            shared.inspect(|(number, shared)| shared.finish(*number));
+        });
+        *self.latest.lock() = Latest::Queued(marker, time);
     }
 
-    /// The point of its latest recording, unless that has been reached.
+    /// Moves the event to a point in a capture.
+    pub fn record_captured(&self, point: CapturedPoint) {
+        *self.latest.lock() = Latest::Captured(point);
+    }
+
+    /// The point of its latest recording, if that was in a capture.
+    pub fn captured(&self) -> Option<CapturedPoint> {
+        match &*self.latest.lock() {
+            Latest::Captured(point) => Some(point.clone()),
+            _ => None,
+        }
+    }
+
+    /// Whether this process has ever recorded it.
+    pub fn was_recorded(&self) -> bool {
+        !matches!(*self.latest.lock(), Latest::Never)
+    }
+
+    /// Whether its latest recording, in any process, is yet to be reached.
+    pub fn is_pending(&self) -> bool {
+        self.shared.as_ref().map_or_else(
+            || self.pending().is_some(),
+            |shared| shared.unfinished().is_some(),
+        )
+    }
+
+    /// A point that is reached with its latest recording, unless that has been reached.
     pub fn pending(&self) -> Option<Marker> {
-        let latest = self.latest.lock();
-        latest
-            .as_ref()?
-            .marker
-            .clone()
-            .filter(|marker| !marker.is_reached())
-    }
-
-    /// Makes a stream's later work follow the latest recording.
-    pub fn hold_back(&self, stream: &Stream) {
-        stream.follow(self.pending());
+        if let Some(shared) = self.shared.clone() {
+            let (number, context) = (shared.unfinished()?, self.context.clone());
+            let watch = move || poll(&context, || shared.is_finished(number));
+            return Some(Arc::<Queue>::default().push(Vec::new(), Box::new(watch)));
+        }
+        match &*self.latest.lock() {
+            Latest::Queued(Some(marker), _) if !marker.is_reached() => Some(marker.clone()),
+            _ => None,
+        }
     }
 
     /// When its latest recording was reached, or `None` if it has not been yet.
     pub fn time(&self) -> Result<Option<Instant>> {
-        ensure(
-            self.flags & abi::flags::event::DISABLE_TIMING == 0,
-            Status::INVALID_HANDLE,
-        )?;
-        let latest = self.latest.lock();
-        Ok(latest
-            .as_ref()
-            .ok_or(Status::INVALID_HANDLE)?
-            .time
-            .get()
-            .copied())
+        ensure(self.flags & DISABLE_TIMING == 0, Status::INVALID_HANDLE)?;
+        match &*self.latest.lock() {
+            Latest::Queued(_, time) => Ok(time.get().copied()),
+            _ => Err(Status::INVALID_HANDLE),
+        }
     }
 }
 
@@ -100,4 +143,56 @@ pub fn get(handle: abi::Event) -> Result<Arc<Event>> {
     let event = EVENTS.get(handle)?;
     event.context.health()?;
     Ok(event)
+}
+
+/// An interprocess event's recordings, which are numbered from 1.
+#[repr(C)]
+struct Counters {
+    latest: AtomicU64,
+    /// Recordings in different streams may finish in any order, so each has a slot.
+    finished: [AtomicU64; 4095],
+}
+
+struct SharedRecords {
+    file: SharedFile,
+    memory: Mapping,
+}
+
+impl SharedRecords {
+    fn new(file: SharedFile) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            memory: file.map(0, size_of::<Counters>(), None)?,
+            file,
+        }))
+    }
+
+    fn counters(&self) -> &Counters {
+        // SAFETY: the mapping is aligned and large enough, and any bytes are valid atomics.
+        unsafe { &*HostPtr::at(self.memory.start()).cast() }
+    }
+
+    fn slot(&self, number: u64) -> &AtomicU64 {
+        let slots = &self.counters().finished;
+        &slots[usize::try_from(number).unwrap_or(0) % slots.len()]
+    }
+
+    fn begin(&self) -> u64 {
+        self.counters()
+            .latest
+            .fetch_add(1, Ordering::AcqRel)
+            .wrapping_add(1)
+    }
+
+    fn finish(&self, number: u64) {
+        self.slot(number).fetch_max(number, Ordering::Release);
+    }
+
+    fn is_finished(&self, number: u64) -> bool {
+        self.slot(number).load(Ordering::Acquire) >= number
+    }
+
+    fn unfinished(&self) -> Option<u64> {
+        Some(self.counters().latest.load(Ordering::Acquire))
+            .filter(|&number| !self.is_finished(number))
+    }
 }

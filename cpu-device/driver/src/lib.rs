@@ -13,6 +13,7 @@ mod context;
 mod device;
 mod event;
 mod exports;
+mod graph;
 mod memory;
 mod output;
 mod process;

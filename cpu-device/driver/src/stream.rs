@@ -6,6 +6,7 @@ use margay_abi::{self as abi, LaunchAttributeId, Result, Status, flags};
 use parking_lot::Mutex;
 
 use crate::context::{self, Context};
+use crate::graph::{Operation, capture};
 use crate::queue::{Marker, Queue};
 use crate::registry::{Registry, unique_id};
 use crate::thread;
@@ -105,6 +106,11 @@ impl Stream {
         self.queue.push(dependencies, Box::new(job))
     }
 
+    /// Has a quick job run in its turn, and gives the point after it unless it has run already.
+    pub fn mark(&self, job: impl FnOnce() + Send + 'static) -> Option<Marker> {
+        self.try_run_here(job).err().map(|job| self.push(None, job))
+    }
+
     /// Makes later work follow some points.
     pub fn follow(&self, markers: impl IntoIterator<Item = Marker>) {
         for marker in markers {
@@ -127,15 +133,18 @@ impl Stream {
         self.push(None, move || work.run(&context))
     }
 
-    /// Takes the work of an asynchronous call.
+    /// Takes the work of an asynchronous call, or gives it to a capture.
     pub fn submit(&self, work: Work) -> Result {
-        self.queue.wait_for_room();
-        self.enqueue(work);
+        if !capture::intercept(self, |_| Ok(Operation::Work(work.clone())))? {
+            self.queue.wait_for_room();
+            self.enqueue(work);
+        }
         Ok(())
     }
 
     /// Does the work of a blocking call.
     pub fn complete(&self, work: Work) -> Result {
+        capture::forbid_in(self)?;
         if self.try_run_here(|| work.run(&self.context)).is_err() {
             self.enqueue(work).wait();
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use margay_abi::*;
 
 use crate::check::{given, valid};
+use crate::graph::capture;
 use crate::memory::array::{self, ARRAYS, MIPMAPS, Mipmap};
 use crate::texture::{SURFACES, SurfaceObject, TEXTURES, TextureObject};
 use crate::{context, device};
@@ -27,6 +28,7 @@ pub fn cuArrayCreate_v2(created: Out<Array>, shape: Option<&ArrayDescriptor>) ->
 }
 
 pub fn cuArray3DCreate_v2(created: Out<Array>, shape: Option<&Array3DDescriptor>) -> Result {
+    capture::forbid_unsafe_call()?;
     let context = context::current()?;
     created
         .require()?
@@ -101,6 +103,7 @@ pub fn cuMipmappedArrayGetMemoryRequirements(
 
 pub fn cuArrayDestroy(array: Array) -> Result {
     valid(!get(array)?.is_level)?;
+    capture::forbid_unsafe_call()?;
     context::current()?.drain();
     ARRAYS.remove(array).map(drop)
 }

@@ -5,6 +5,7 @@ use margay_abi::*;
 use margay_ptx_machine::limits::{MAX_LOCAL_BYTES, multiprocessors};
 
 use crate::check::{ensure, given, known_flags, valid};
+use crate::graph::capture;
 use crate::registry::new_handle;
 use crate::stream::{GREATEST_PRIORITY, LEAST_PRIORITY};
 use crate::{caller, context, device, output, thread};
@@ -150,6 +151,7 @@ pub fn cuCtxGetDevice_v2(ordinal: Out<Device>, target: Context) -> Result {
 
 pub fn cuCtxSynchronize_v2(target: Context) -> Result {
     let context = context::get_or_current(target)?;
+    capture::forbid_in_context(&context)?;
     context.drain();
     context.synchronized()
 }

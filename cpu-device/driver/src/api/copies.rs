@@ -5,6 +5,7 @@ use std::sync::Arc;
 use margay_abi::*;
 
 use crate::check::{given, valid};
+use crate::graph::capture;
 use crate::memory::array::ARRAYS;
 use crate::memory::space::Residence::{Device as OnDevice, Pageable, Pinned};
 use crate::work::{Transfer, Work};
@@ -31,6 +32,7 @@ fn copy(description: &Memcpy3D, stream: Stream, call: Call) -> Result {
 fn start(transfer: Transfer, stream: &stream::Stream, call: Call) -> Result {
     let work = |transfer| Work::Copy(Arc::new(transfer));
     match transfer.residences() {
+        _ if call == Call::Async && capture::is_capturing(stream)? => stream.submit(work(transfer)),
         [OnDevice, OnDevice] => stream.submit(work(transfer)),
         [_, Pageable] | [Pageable | Pinned, Pinned] => stream.complete(work(transfer)),
         _ if call == Call::Plain => stream.complete(work(transfer)),
@@ -183,6 +185,7 @@ fn peers(description: &Memcpy3D) -> Result<[Arc<context::Context>; 2]> {
 pub fn cuMemcpy3DPeer(description: Option<&Memcpy3D>, stream: Stream) -> Result {
     let [source, destination] = peers(given(description)?)?;
     let own = stream::get(stream)?;
+    capture::forbid_in(&own)?;
     let others = [
         stream::get(source.legacy_stream)?,
         stream::get(destination.legacy_stream)?,
@@ -224,6 +227,7 @@ fn copy_batch(
 ) -> Result {
     let stream = stream::get(stream)?;
     valid(stream.role != stream::Role::Legacy)?;
+    capture::forbid_in(&stream)?;
     let mut transfers = Vec::new();
     for (index, copy) in copies.enumerate() {
         failed.offer(index);

@@ -32,7 +32,7 @@ fn fill<T: Into<u32>>(
         return Ok(());
     };
     // Even a plain memset waits only if the host could see its effect.
-    let waits = call == Call::Plain && fill.residence() != Residence::Device;
+    let waits = call == Call::Plain && fill.place().residence != Residence::Device;
     let work = Work::Fill(Arc::new(fill));
     if waits {
         stream.complete(work)

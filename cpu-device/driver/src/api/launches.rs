@@ -21,6 +21,8 @@ macro_rules! geometry {
     };
 }
 
+pub(super) use geometry;
+
 fn launch(
     function: Function,
     geometry: Geometry,
@@ -126,7 +128,7 @@ pub fn cuLaunchKernelEx(
             id => attributes.set(id, value)?,
         }
     }
-    let geometry = geometry!(config, attributes.get(Id::COOPERATIVE).member::<i32>() != 0);
+    let geometry = geometry!(config, attributes.is_cooperative());
     let stream = config.stream.or(default_stream);
     launch(
         function,

@@ -7,7 +7,10 @@ use margay_abi::*;
 
 use crate::check::{given, known_flags, valid};
 use crate::device::TEXTURE_ALIGNMENT;
+use crate::graph::capture;
+use crate::memory::graph_memory::GraphAllocation;
 use crate::memory::mapping::{self, Mapping};
+use crate::memory::pool;
 use crate::memory::space::{self, Block, Kind, Residence};
 use crate::{context, output};
 
@@ -21,15 +24,20 @@ pub fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) -> Result {
 /// Allocates memory that ends with the current context.
 pub(super) fn allocate(len: usize, kind: Kind) -> Result<DevicePtr> {
     let context = context::current()?;
+    capture::forbid_unsafe_call()?;
     valid(len > 0)?;
-    let budget = matches!(kind, Kind::Allocated).then_some(context.device);
+    let budget = matches!(kind, Kind::Allocated(_)).then_some(context.device);
+    if budget.is_some_and(|device| device.free_bytes() < len) {
+        pool::release_unused();
+    }
     let block = Block::of(Mapping::zeroed(len, budget)?, len, kind, context.device);
     Ok(space::insert(block.owned_by(&context)).start)
 }
 
 /// Waits for the work that may use a block, as a GPU's driver does, and forgets the block.
-pub(super) fn release(address: DevicePtr, is_right_kind: impl Fn(&Kind) -> bool) -> Result {
+fn release(address: DevicePtr, is_right_kind: impl Fn(&Kind) -> bool) -> Result {
     let current = context::current()?;
+    capture::forbid_unsafe_call()?;
     let block = given(space::starting_at(address).filter(|block| is_right_kind(&block.kind)))?;
     match block
         .context
@@ -39,11 +47,20 @@ pub(super) fn release(address: DevicePtr, is_right_kind: impl Fn(&Kind) -> bool)
         None => context::drain_all(),
     }
     current.health()?;
-    space::remove(&block)
+    match &block.kind {
+        Kind::Pooled(member) => member
+            .pool
+            .free(&block, None)
+            .and_then(|()| current.synchronized()),
+        Kind::Graph(_) => GraphAllocation::at(address)?.free(None),
+        _ => space::remove(&block),
+    }
 }
 
 pub fn cuMemAlloc_v2(address: Out<DevicePtr>, len: usize) -> Result {
-    address.require()?.set(allocate(len, Kind::Allocated)?);
+    address
+        .require()?
+        .set(allocate(len, Kind::Allocated(Default::default()))?);
     Ok(())
 }
 
@@ -71,7 +88,10 @@ pub fn cuMemFree_v2(address: DevicePtr) -> Result {
         return context::current().map(drop);
     }
     release(address, |kind| {
-        matches!(kind, Kind::Allocated | Kind::Managed(_))
+        matches!(
+            kind,
+            Kind::Allocated(_) | Kind::Managed(_) | Kind::Pooled(_) | Kind::Graph(_)
+        )
     })
 }
 
@@ -110,6 +130,7 @@ pub fn cuMemFreeHost(pointer: HostPtr) -> Result {
 
 pub fn cuMemHostRegister_v2(pointer: HostPtr, len: usize, flags: u32) -> Result {
     let context = context::current()?;
+    capture::forbid_unsafe_call()?;
     known_flags(flags, host_register::KNOWN)?;
     valid(!pointer.is_null() && len > 0)?;
     if flags & host_register::IOMEMORY != 0 {

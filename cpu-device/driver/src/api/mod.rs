@@ -7,31 +7,45 @@
 )]
 
 mod arrays;
+mod captures;
 mod contexts;
 mod copies;
 mod devices;
 mod events;
+mod executables;
 mod fills;
 mod functions;
+mod graphs;
 mod launches;
 mod libraries;
 mod managed;
 mod memory;
 mod modules;
+mod nodes;
 mod pointers;
+mod pools;
+mod sharing;
 mod streams;
+mod virtual_memory;
 
 pub use arrays::*;
+pub use captures::*;
 pub use contexts::*;
 pub use copies::*;
 pub use devices::*;
 pub use events::*;
+pub use executables::*;
 pub use fills::*;
 pub use functions::*;
+pub use graphs::*;
 pub use launches::*;
 pub use libraries::*;
 pub use managed::*;
 pub use memory::*;
 pub use modules::*;
+pub use nodes::*;
 pub use pointers::*;
+pub use pools::*;
+pub use sharing::*;
 pub use streams::*;
+pub use virtual_memory::*;

@@ -55,14 +55,16 @@ fn value(attribute: A, address: DevicePtr, block: Option<&Block>) -> Result<Valu
                 .map_or(DEVICE_INVALID, |block| block.device.ordinal)
                 .cast_unsigned(),
         ),
-        A::IS_LEGACY_CUDA_IPC_CAPABLE => flag(&|block| matches!(block.kind, Kind::Allocated)),
+        A::IS_LEGACY_CUDA_IPC_CAPABLE => flag(&|block| matches!(block.kind, Kind::Allocated(_))),
         A::RANGE_START_ADDR => wide(&|block| block.range().0),
         A::RANGE_SIZE => wide(&|block| block.range().1 as u64),
         A::MAPPING_BASE_ADDR => wide(&|block| block.start),
         A::MAPPING_SIZE => wide(&|block| block.reach as u64),
         A::MAPPED => flag(&|_| true),
         A::ALLOWED_HANDLE_TYPES => wide(&|block| block.shareable().0.into()),
-        A::MEMPOOL_HANDLE => wide(&|block| block.pool().0),
+        A::MEMPOOL_HANDLE => {
+            wide(&|block| block.membership().map_or(0, |member| member.pool.handle.0))
+        }
         A::IS_GPU_DIRECT_RDMA_CAPABLE | A::IS_HW_DECOMPRESS_CAPABLE => Value::flag(false),
         A::ACCESS_FLAGS => {
             let access = block

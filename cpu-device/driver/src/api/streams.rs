@@ -5,6 +5,7 @@ use std::sync::Arc;
 use margay_abi::*;
 
 use crate::check::{ensure, given, known_flags, valid};
+use crate::graph::capture;
 use crate::queue::Marker;
 use crate::stream::{self, Role, STREAMS};
 use crate::work::{Attributes, HostCall, ValueOperations, Work};
@@ -23,17 +24,27 @@ pub fn cuStreamCreateWithPriority(created: Out<Stream>, flags: u32, priority: i3
 }
 
 pub fn cuStreamDestroy_v2(stream: Stream) -> Result {
-    STREAMS.remove(stream)?.context.health()
+    let stream = STREAMS.remove(stream)?;
+    capture::release_stream(&stream);
+    stream.context.health()
+}
+
+/// A stream whose progress the host may look at, which it may not during a capture.
+fn observable(stream: Stream) -> Result<Arc<stream::Stream>> {
+    let stream = stream::get(stream)?;
+    capture::forbid_in(&stream)?;
+    capture::forbid_unsafe_call()?;
+    Ok(stream)
 }
 
 pub fn cuStreamQuery(stream: Stream) -> Result {
-    let stream = stream::get(stream)?;
+    let stream = observable(stream)?;
     ensure(stream.unfinished().is_empty(), Status::NOT_READY)?;
     stream.context.synchronized()
 }
 
 pub fn cuStreamSynchronize(stream: Stream) -> Result {
-    let stream = stream::get(stream)?;
+    let stream = observable(stream)?;
     stream.unfinished().iter().for_each(Marker::wait);
     stream.context.synchronized()
 }
@@ -103,6 +114,7 @@ pub fn cuStreamAddCallback(
     let stream = stream::get(handle)?;
     let callback = caller::stream_callback(function)?;
     valid(flags == 0)?;
+    capture::forbid_in(&stream)?;
     let context = stream.context.clone();
     stream.queue.wait_for_room();
     stream.push(None, move || {
@@ -126,9 +138,10 @@ pub fn cuStreamBatchMemOp_v2(
 ) -> Result {
     let stream = stream::get(stream)?;
     valid(flags == 0)?;
-    stream.submit(Work::Values(Arc::new(ValueOperations::new(given(
-        operations,
-    )?)?)))
+    stream.submit(Work::Values(Arc::new(ValueOperations::new(
+        stream.context.handle,
+        given(operations)?,
+    )?)))
 }
 
 macro_rules! value_operations {

@@ -76,6 +76,8 @@ impl Module {
                     module: module.clone(),
                     index,
                     name,
+                    library_kernel: library
+                        .map_or(abi::Kernel::NULL, |library| library.kernels[index]),
                     own: Mutex::default(),
                     inherited: library.map(|library| library.settings(index, context.device)),
                 },
@@ -137,8 +139,8 @@ impl<'a> Snapshot<'a> {
     fn of_managed(variables: &'a [Arc<Listed>]) -> Self {
         let blocks = variables.iter().map(|variable| &*variable.0);
         let managed = blocks.filter(|block| matches!(block.kind, Kind::Managed(_)));
-        // SAFETY: each block keeps its memory mapped.
         let read = |block: &Block| {
+            // SAFETY: the block keeps its memory mapped.
             unsafe { std::slice::from_raw_parts(abi::HostPtr::at(block.start).cast(), block.len) }
                 .to_vec()
         };
@@ -217,6 +219,8 @@ pub struct Function {
     pub index: usize,
     /// Its name.
     pub name: CString,
+    /// The library's kernel that it stands for, or null.
+    pub library_kernel: abi::Kernel,
     /// What has been set on this function.
     pub own: Mutex<Settings>,
     /// What has been set on its library's kernel, which counts for less.

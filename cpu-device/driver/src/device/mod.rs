@@ -3,14 +3,16 @@
 mod attributes;
 
 use std::env;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use margay_abi::{self as abi, Location, LocationType, Result, Status, Uuid, visible_devices};
 use parking_lot::Mutex;
 
 use crate::check::{ensure, given};
 use crate::context::Primary;
+use crate::memory::Gauge;
+use crate::memory::pool::Pool;
 use crate::output;
 
 pub use attributes::*;
@@ -32,6 +34,12 @@ pub struct Device {
     used_bytes: AtomicUsize,
     /// Its primary context.
     pub primary: Mutex<Primary>,
+    /// Its own pool, once a program has used that.
+    pub default_pool: OnceLock<Arc<Pool>>,
+    /// The pool that serves its streams. If the handle names none, its own pool does.
+    pub current_pool: Mutex<abi::MemPool>,
+    /// The memory that graphs have allocated.
+    pub graph_memory: Mutex<Gauge>,
 }
 
 impl Device {
@@ -133,6 +141,9 @@ pub fn discover() -> Result {
         total_bytes: memory.unwrap_or(DEFAULT_MEMORY),
         used_bytes: AtomicUsize::new(0),
         primary: Mutex::new(Primary::new()),
+        default_pool: OnceLock::new(),
+        current_pool: Mutex::default(),
+        graph_memory: Mutex::default(),
     });
     DEVICES.get_or_init(|| devices.collect());
     Ok(())

@@ -1,11 +1,12 @@
 //! Ranges of this process's address space.
 
 use std::ffi::c_void;
+use std::fs::File;
 use std::ptr;
 
 use margay_abi::{DevicePtr, HostPtr, Result, Status};
 use rustix::io::Errno;
-use rustix::mm::{self, Advice, MapFlags, MsyncFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, MsyncFlags, ProtFlags};
 
 use crate::check::{given, valid};
 use crate::device::{Charge, Device};
@@ -48,17 +49,95 @@ impl Mapping {
             MapFlags::PRIVATE
         };
         // SAFETY: a new mapping at no fixed address disturbs nothing.
-        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, flags) }
-            .or(Err(Status::OUT_OF_MEMORY))?;
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, flags) };
+        let mapping = Self::new(start, len, charge)?;
         if len >= HUGE_PAGE {
             // SAFETY: the advice changes no contents. It is only advice, so it may fail.
-            let _ = unsafe { mm::madvise(start, len, Advice::LinuxHugepage) };
+            let _ = unsafe { mm::madvise(pointer(mapping.start), len, Advice::LinuxHugepage) };
         }
+        Ok(mapping)
+    }
+
+    /// Addresses without memory.
+    pub fn reserved(len: usize) -> Result<Self> {
+        // SAFETY: a new mapping at no fixed address disturbs nothing.
+        let start =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), PRIVATE) };
+        Self::new(start, len, None)
+    }
+
+    /// Part of a file that cannot shrink, which counts against a device if one is given.
+    pub fn shared(
+        file: &File,
+        offset: u64,
+        len: usize,
+        device: Option<&'static Device>,
+    ) -> Result<Self> {
+        let len = whole_pages(len)?;
+        let charge = device.map(|device| device.charge(len)).transpose()?;
+        // SAFETY: a new mapping at no fixed address disturbs nothing.
+        let start = unsafe {
+            mm::mmap(
+                ptr::null_mut(),
+                len,
+                READ_WRITE,
+                MapFlags::SHARED,
+                file,
+                offset,
+            )
+        };
+        Self::new(start, len, charge)
+    }
+
+    fn new(start: Result<*mut c_void, Errno>, len: usize, charge: Option<Charge>) -> Result<Self> {
+        let start = HostPtr::new(start.or(Err(Status::OUT_OF_MEMORY))?).address();
         Ok(Self {
-            start: HostPtr::new(start).address(),
+            start,
             len,
             _charge: charge,
         })
+    }
+
+    fn check_part(&self, start: DevicePtr, len: usize) -> Result {
+        valid(
+            start >= self.start && start.saturating_add(len as u64) <= self.start + self.len as u64,
+        )
+    }
+
+    /// Makes part of it show the start of a shared mapping.
+    pub fn alias(&self, start: DevicePtr, len: usize, shared: &Self) -> Result {
+        self.check_part(start, len)
+            .and(shared.check_part(shared.start, len))?;
+        // SAFETY: the part is ours, and stays writable. An old length of zero leaves `shared` as it is.
+        let aliased = unsafe {
+            mm::mremap_fixed(
+                pointer(shared.start),
+                0,
+                len,
+                MremapFlags::MAYMOVE,
+                pointer(start),
+            )
+        };
+        aliased.map(drop).or(Err(Status::OUT_OF_MEMORY))
+    }
+
+    /// Moves its contents into a shared mapping of its length, and shows that from then on.
+    pub fn move_to(&self, shared: &Self) -> Result {
+        valid(shared.len == self.len)?;
+        // SAFETY: both are ours, and are memory of this length.
+        unsafe { pointer(self.start).copy_to(pointer(shared.start), self.len) };
+        self.alias(self.start, self.len, shared)
+    }
+
+    /// Puts fresh pages under part of it. They are accessible, so that a graph which still names
+    /// the part cannot crash the process.
+    pub fn blank(&self, start: DevicePtr, len: usize) -> Result {
+        self.check_part(start, len)?;
+        // SAFETY: the part is ours, and stays writable.
+        let blanked = unsafe {
+            mm::mmap_anonymous(pointer(start), len, READ_WRITE, PRIVATE | MapFlags::FIXED)
+        };
+        blanked.map(drop).or(Err(Status::OUT_OF_MEMORY))
     }
 
     /// Its first address.

@@ -8,9 +8,13 @@ use margay_abi::{self as abi, Access, DevicePtr, Result, Status, flags};
 use parking_lot::{Mutex, RwLock};
 
 use super::Hold;
+use super::access::AccessTable;
 use super::hints::Hints;
 use super::mapping::Mapping;
-use crate::check::{ensure, given, valid};
+use super::pool::Membership;
+use super::shared::{SharedFile, Token};
+use super::virtual_memory::View;
+use crate::check::{given, valid};
 use crate::context::Context;
 use crate::device::Device;
 use crate::registry::unique_id;
@@ -29,8 +33,16 @@ pub struct Owner {
 
 /// How a block came to be.
 pub enum Kind {
-    /// `cuMemAlloc`.
-    Allocated,
+    /// `cuMemAlloc`, with the file that holds it once it has been exported.
+    Allocated(Mutex<Option<SharedFile>>),
+    /// `cuIpcOpenMemHandle`.
+    Imported(Token),
+    /// A pool's allocation.
+    Pooled(Membership),
+    /// `cuMemMap`.
+    Mapped(View),
+    /// A graph's allocation.
+    Graph(AccessTable),
     /// A module's variable, or the heap of device `malloc`.
     Internal,
     /// `cuMemHostAlloc`, with its flags.
@@ -129,17 +141,33 @@ impl Block {
 
     /// The start and length of the range that was allocated or reserved for it.
     pub fn range(&self) -> (DevicePtr, usize) {
-        (self.start, self.len)
+        self.view()
+            .map_or((self.start, self.len), |view| view.reservation)
     }
 
     /// How it can be exported.
     pub fn shareable(&self) -> abi::ShareableType {
-        abi::ShareableType::NONE
+        match &self.kind {
+            Kind::Pooled(member) => member.pool.shareable(),
+            Kind::Mapped(view) => view.physical.properties.shareable,
+            _ => abi::ShareableType::NONE,
+        }
     }
 
-    /// The pool that it came from, or null.
-    pub fn pool(&self) -> abi::MemPool {
-        abi::MemPool::NULL
+    /// Its place in a pool, if it came from one.
+    pub fn membership(&self) -> Option<&Membership> {
+        match &self.kind {
+            Kind::Pooled(member) => Some(member),
+            _ => None,
+        }
+    }
+
+    /// What it shows, if it is a mapping of the virtual memory API.
+    pub fn view(&self) -> Option<&View> {
+        match &self.kind {
+            Kind::Mapped(view) => Some(view),
+            _ => None,
+        }
     }
 
     /// Where it lives.
@@ -155,6 +183,7 @@ impl Block {
     fn copy_access(&self) -> Access {
         match &self.kind {
             Kind::Registered(flags) if flags & flags::host_register::READ_ONLY != 0 => Access::READ,
+            Kind::Mapped(view) => view.access.widest(),
             _ => Access::READWRITE,
         }
     }
@@ -165,6 +194,8 @@ impl Block {
             |owner: Owner| owner.id == context.id || context.peers.lock().contains(&owner.id);
         match &self.kind {
             Kind::Pinned(_) | Kind::Registered(_) | Kind::Managed(_) => self.copy_access(),
+            Kind::Pooled(member) => member.pool.access.of(context.device),
+            Kind::Mapped(View { access, .. }) | Kind::Graph(access) => access.of(context.device),
             _ if self.context.is_some_and(is_near) => Access::READWRITE,
             _ => Access::NONE,
         }
@@ -247,11 +278,36 @@ pub fn starting_at(address: DevicePtr) -> Option<Arc<Block>> {
     find(address).filter(|block| block.start == address)
 }
 
+/// Whether no block overlaps a range, which must not wrap.
+pub fn is_vacant(start: DevicePtr, len: usize) -> bool {
+    last_overlapping(&BLOCKS.read(), start, start + len as u64).is_none()
+}
+
+/// The mappings of the virtual memory API, at least one, that cover a range without a gap.
+pub fn adjacent_mappings(start: DevicePtr, end: DevicePtr) -> Result<Vec<Arc<Block>>> {
+    let (mut blocks, mut next) = (Vec::new(), start);
+    while blocks.is_empty() || next < end {
+        next = blocks
+            .push_mut(given(find(next).filter(|block| block.view().is_some()))?)
+            .end();
+    }
+    Ok(blocks)
+}
+
+/// Where a range lives.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Place {
+    /// In which kind of memory.
+    pub residence: Residence,
+    /// On which device, for linear device memory.
+    device: Option<abi::Device>,
+}
+
 /// A checked range of memory.
 #[derive(Clone)]
 pub struct Span {
     /// Where it lives.
-    pub residence: Residence,
+    pub place: Place,
     _hold: Option<Hold>,
 }
 
@@ -259,7 +315,10 @@ impl Span {
     /// Memory of the driver's own, outside the address space.
     pub fn private(hold: Hold) -> Self {
         Self {
-            residence: Residence::Device,
+            place: Place {
+                residence: Residence::Device,
+                device: None,
+            },
             _hold: Some(hold),
         }
     }
@@ -268,12 +327,23 @@ impl Span {
     pub fn known(address: DevicePtr, len: usize, wanted: Access) -> Result<Self> {
         let end = given(address.checked_add(len as u64))?;
         let block = given(find(address))?;
-        valid(block.copy_access().0 & wanted.0 == wanted.0)?;
         let residence = block.residence();
-        valid(end <= block.end())?;
-        Ok(Self {
+        let place = Place {
             residence,
-            _hold: Some(block),
+            device: (residence == Residence::Device).then_some(block.device.ordinal),
+        };
+        let allows = |block: &Arc<Block>| block.copy_access().0 & wanted.0 == wanted.0;
+        let hold: Hold = if end <= block.end() {
+            valid(allows(&block))?;
+            block
+        } else {
+            let blocks = adjacent_mappings(address, end)?;
+            valid(blocks.iter().all(allows))?;
+            Arc::new(blocks)
+        };
+        Ok(Self {
+            place,
+            _hold: Some(hold),
         })
     }
 
@@ -283,9 +353,12 @@ impl Span {
         if last_overlapping(&BLOCKS.read(), address, end).is_some() {
             return Self::known(address, len, wanted);
         }
-        ensure(address != 0, Status::INVALID_VALUE)?;
+        valid(address != 0 && !super::virtual_memory::is_reserved(address))?;
         Ok(Self {
-            residence: Residence::Pageable,
+            place: Place {
+                residence: Residence::Pageable,
+                device: None,
+            },
             _hold: None,
         })
     }

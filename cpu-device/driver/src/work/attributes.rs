@@ -34,6 +34,31 @@ impl Attributes {
         valid(id.name().is_some() && id != Id::SYNCHRONIZATION_POLICY)
     }
 
+    /// Checks that kernel nodes have an attribute.
+    pub fn check_for_node(id: Id) -> Result {
+        valid(!matches!(
+            id,
+            Id::IGNORE | Id::PROGRAMMATIC_EVENT | Id::LAUNCH_COMPLETION_EVENT
+        ))?;
+        Self::check_for_kernel(id)
+    }
+
+    /// Whether they ask for a cooperative launch.
+    pub fn is_cooperative(&self) -> bool {
+        self.get(Id::COOPERATIVE).member::<u32>() != 0
+    }
+
+    /// These attributes, asking for a cooperative launch or not.
+    pub fn with_cooperative(mut self, cooperative: bool) -> Self {
+        self.put(Id::COOPERATIVE, Union::new(u32::from(cooperative)));
+        self
+    }
+
+    fn put(&mut self, id: Id, value: LaunchAttributeValue) {
+        self.0.retain(|(known, _)| *known != id);
+        self.0.push((id, value));
+    }
+
     /// An attribute's value.
     pub fn get(&self, id: Id) -> LaunchAttributeValue {
         let default = Union::new(if id == Id::SYNCHRONIZATION_POLICY {
@@ -84,8 +109,7 @@ impl Attributes {
             }
             _ => Union::new(word),
         };
-        self.0.retain(|(known, _)| *known != id);
-        self.0.push((id, value));
+        self.put(id, value);
         Ok(())
     }
 }

@@ -9,7 +9,7 @@ use crate::check::{given, valid};
 use crate::device::MAX_PITCH;
 use crate::memory::array::ARRAYS;
 use crate::memory::mapping::Mapping;
-use crate::memory::space::{Residence, Span};
+use crate::memory::space::{Place, Residence, Span};
 
 /// Width in bytes, height and depth.
 type Extent = [usize; 3];
@@ -118,9 +118,14 @@ impl Transfer {
         }))
     }
 
+    /// Where the source and the destination live, exactly.
+    pub fn places(&self) -> [Place; 2] {
+        [self.source.span.place, self.destination.span.place]
+    }
+
     /// Where the source and the destination live.
     pub fn residences(&self) -> [Residence; 2] {
-        [self.source.span.residence, self.destination.span.residence]
+        self.places().map(|place| place.residence)
     }
 
     /// The number of bytes that it moves.

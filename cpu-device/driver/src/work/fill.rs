@@ -5,7 +5,7 @@ use std::slice;
 use margay_abi::{Access, HostPtr, MemsetNodeParams, Result};
 
 use crate::check::{given, valid};
-use crate::memory::space::{Residence, Span};
+use crate::memory::space::{Place, Span};
 
 /// A checked memset of at least one element.
 pub struct Fill {
@@ -45,8 +45,8 @@ impl Fill {
     }
 
     /// Where its memory lives.
-    pub fn residence(&self) -> Residence {
-        self.span.residence
+    pub fn place(&self) -> Place {
+        self.span.place
     }
 
     /// Sets the elements.

@@ -30,9 +30,11 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    fn pack(self, kernel: &Kernel) -> Result<Box<[u8]>> {
+    fn pack(self, kernel: &Kernel) -> Result<Arc<[u8]>> {
         valid(self.pointers.is_null() || self.extra.is_null())?;
-        let mut packed = vec![0; kernel.parameter_bytes as usize].into_boxed_slice();
+        let mut buffer: Arc<[u8]> =
+            std::iter::repeat_n(0, kernel.parameter_bytes as usize).collect();
+        let packed = Arc::make_mut(&mut buffer);
         if self.extra.is_null() {
             let pointers = caller::slice(self.pointers, kernel.parameters.len())?;
             for (parameter, &pointer) in kernel.parameters.iter().zip(pointers) {
@@ -43,7 +45,7 @@ impl Arguments {
             let bytes = given(self.buffer()?.get(..packed.len()))?;
             packed.copy_from_slice(bytes);
         }
-        Ok(packed)
+        Ok(buffer)
     }
 
     fn buffer<'call>(self) -> Result<&'call [u8]> {
@@ -70,9 +72,8 @@ pub struct KernelLaunch {
     /// Its shape.
     pub geometry: Geometry,
     /// Its packed arguments.
-    pub parameters: Box<[u8]>,
-    /// Its hints.
-    pub attributes: Attributes,
+    pub parameters: Arc<[u8]>,
+    hints: Attributes,
 }
 
 impl KernelLaunch {
@@ -89,7 +90,29 @@ impl KernelLaunch {
             function,
             geometry,
             parameters,
-            attributes,
+            hints: attributes,
+        })
+    }
+
+    /// Its attributes, of which being cooperative is one.
+    pub fn attributes(&self) -> Attributes {
+        self.hints
+            .clone()
+            .with_cooperative(self.geometry.cooperative)
+    }
+
+    /// The same launch with other attributes.
+    pub fn with_attributes(&self, attributes: Attributes) -> Result<Self> {
+        let geometry = Geometry {
+            cooperative: attributes.is_cooperative(),
+            ..self.geometry
+        };
+        check_geometry(&self.function, &geometry)?;
+        Ok(Self {
+            function: self.function.clone(),
+            geometry,
+            parameters: self.parameters.clone(),
+            hints: attributes,
         })
     }
 

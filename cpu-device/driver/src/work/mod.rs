@@ -14,7 +14,7 @@ pub use attributes::Attributes;
 pub use copy::Transfer;
 pub use fill::Fill;
 pub use kernel::{Arguments, KernelLaunch};
-pub use values::ValueOperations;
+pub use values::{ValueOperations, poll};
 
 use crate::callbacks;
 use crate::caller::{self, HostFunction};

@@ -20,12 +20,14 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 pub struct ValueOperations {
     /// The operations as the program described them.
     pub description: Vec<MemOp>,
+    /// The context that the program named.
+    pub context: margay_abi::Context,
     _spans: Vec<Span>,
 }
 
 impl ValueOperations {
     /// Checks a batch.
-    pub fn new(operations: &[MemOp]) -> Result<Self> {
+    pub fn new(context: margay_abi::Context, operations: &[MemOp]) -> Result<Self> {
         valid(operations.len() <= MAX_OPERATIONS)?;
         let spans = operations
             .iter()
@@ -33,6 +35,7 @@ impl ValueOperations {
         Ok(Self {
             _spans: spans.collect::<Result<_>>()?,
             description: operations.to_vec(),
+            context,
         })
     }
 
