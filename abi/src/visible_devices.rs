@@ -1,6 +1,8 @@
 //! The meaning of `CUDA_VISIBLE_DEVICES`.
 
 use std::fmt;
+use std::num::ParseIntError;
+use std::str::FromStr;
 
 use crate::Uuid;
 
@@ -49,6 +51,17 @@ impl fmt::Display for Uuid {
             write!(f, "{dash}{byte:02x}")?;
         }
         Ok(())
+    }
+}
+
+impl FromStr for Uuid {
+    type Err = ParseIntError;
+
+    fn from_str(text: &str) -> Result<Self, ParseIntError> {
+        let digits = text.trim_start_matches("GPU").replace('-', "");
+        u128::from_str_radix(&digits, 16).map(|value| Self {
+            bytes: value.to_be_bytes(),
+        })
     }
 }
 

@@ -56,7 +56,7 @@ impl Writer for Vec<u8> {
 }
 
 /// Takes a message apart. It never allocates more than the message holds.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Reader<'a>(&'a [u8]);
 
 impl<'a> Reader<'a> {

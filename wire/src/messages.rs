@@ -115,7 +115,7 @@ impl Message for Output {
     }
 }
 
-/// What a client needs to know of a kernel to pack its arguments and to check its launches.
+/// What a client needs to know of a kernel to pack its arguments.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct FunctionInfo {
     /// The offset and size of each parameter.
@@ -220,32 +220,6 @@ impl Message for CaptureInfo {
     }
 }
 
-/// The driver's answer for each attribute of an address, by the attribute's number.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct PointerInfo(pub Vec<PointerAnswer>);
-
-/// The driver's answer for one attribute of an address.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct PointerAnswer {
-    /// The value as `cuPointerGetAttributes` gives it, extended with zeros.
-    pub value: u64,
-    /// What `cuPointerGetAttribute` returned.
-    pub status: Status,
-    /// Zero.
-    pub reserved: u32,
-}
-
-impl Message for PointerInfo {
-    fn encode(&self, message: &mut Vec<u8>) {
-        message.put_list(&self.0);
-    }
-
-    fn decode(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
-        reader.list().map(Self)
-    }
-}
-
 /// A kernel and the shape in which to run it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
@@ -272,6 +246,8 @@ pub struct LinearCopy {
     pub source: u64,
     /// How many bytes.
     pub len: usize,
+    /// The contexts of the destination and the source, in a copy between peers.
+    pub peers: [Context; 2],
     /// Non-zero for the form without `Async`, on the default stream given beside it.
     pub blocking: u64,
 }

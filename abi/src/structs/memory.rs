@@ -164,3 +164,23 @@ impl From<Memcpy2D> for Memcpy3D {
         }
     }
 }
+
+impl Memcpy3D {
+    /// How many bytes from a linear side's pointer the copy reaches, unless that overflows.
+    pub fn reach(&self, side: &CopySide) -> Option<usize> {
+        if self.width == 0 || self.height == 0 || self.depth == 0 {
+            return Some(0);
+        }
+        let last_layer = side
+            .z
+            .checked_add(self.depth - 1)?
+            .checked_mul(side.height)?;
+        let last_row = last_layer
+            .checked_add(side.y)?
+            .checked_add(self.height - 1)?;
+        last_row
+            .checked_mul(side.pitch)?
+            .checked_add(side.x)?
+            .checked_add(self.width)
+    }
+}

@@ -58,6 +58,8 @@ pub enum Trait {
     Defer,
     /// The call is deferred if it has succeeded before with the same arguments.
     Repeat,
+    /// Its answer is remembered, since only destroying something can change it.
+    Fixed,
     /// It may affect any earlier work, so it passes no other thread's backlog.
     Fence,
     /// It does not wait its turn among the threads, and ignores sticky errors.

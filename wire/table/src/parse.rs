@@ -113,6 +113,7 @@ fn attributes<'a>(entry: &mut Entry, mut words: impl Iterator<Item = &'a str>) -
             "host" => entry.traits.push(Trait::Host),
             "defer" => entry.traits.push(Trait::Defer),
             "repeat" => entry.traits.push(Trait::Repeat),
+            "fixed" => entry.traits.push(Trait::Fixed),
             "fence" => entry.traits.push(Trait::Fence),
             "unordered" => entry.traits.push(Trait::Unordered),
             "always" => entry.traits.push(Trait::Always),

@@ -1,12 +1,16 @@
 //! Turns the table into Rust source, for build scripts.
 
 mod calls;
+mod dispatch;
 mod driver;
 mod exports;
+mod stubs;
 
 pub use calls::calls;
+pub use dispatch::dispatch;
 pub use driver::driver;
 pub use exports::{exports, fallbacks, safe_value};
+pub use stubs::stubs;
 
 use crate::{Entry, Mode, Param};
 
