@@ -1,0 +1,5 @@
+//! Generates the dispatch of calls from the call table.
+
+fn main() {
+    margay_table::generate("dispatch.rs", margay_table::emit::dispatch);
+}

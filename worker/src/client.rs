@@ -1,0 +1,88 @@
+//! All that a worker holds for its client.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use margay_abi::{Context, Device, Driver, Status};
+use margay_wire::window::Window;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use crate::Config;
+use crate::exchange::Exchange;
+use crate::hooks::Linkers;
+use crate::memory::SharedMemory;
+use crate::objects::Objects;
+use crate::order::Turns;
+use crate::pause::Pause;
+use crate::tickets::Tickets;
+
+/// It lasts as long as the process.
+pub struct Client {
+    pub driver: Driver,
+    pub memory: SharedMemory,
+    pub objects: Objects,
+    pub turns: Turns,
+    pub pause: Pause,
+    pub failures: Failures,
+    pub exchange: Exchange,
+    pub tickets: Tickets,
+    pub linkers: Linkers,
+    /// The ids of the primary contexts, which outlive their resets.
+    pub primaries: Mutex<FxHashMap<Device, Context>>,
+}
+
+impl Client {
+    pub fn new(driver: Driver, window: Window, config: &Config) -> Self {
+        Self {
+            driver,
+            memory: SharedMemory::new(window),
+            objects: Objects::default(),
+            turns: Turns::default(),
+            pause: Pause::default(),
+            failures: Failures::default(),
+            exchange: Exchange::new(config.exchange.clone()),
+            tickets: Tickets::default(),
+            linkers: Linkers::default(),
+            primaries: Mutex::default(),
+        }
+    }
+
+    /// Forgets what ended when the driver destroyed or reset a context.
+    pub fn forget_contents(&self, context: Context) {
+        self.objects.destroy_owned(context.0);
+        self.memory.end_registrations_of(context);
+        self.failures.clear(context);
+    }
+}
+
+/// The first failure of a deferred call in each context. The program was told that the call had
+/// succeeded, so nothing more may succeed there until the context is destroyed or reset.
+#[derive(Default)]
+pub struct Failures {
+    any: AtomicBool,
+    by_context: Mutex<FxHashMap<Context, Status>>,
+}
+
+impl Failures {
+    #[inline]
+    pub fn get(&self, context: Context) -> Option<Status> {
+        self.any
+            .load(Ordering::Acquire)
+            .then(|| self.by_context.lock().get(&context).copied())?
+    }
+
+    /// Records a failure, and returns whether it is the context's first.
+    pub fn record(&self, context: Context, status: Status) -> bool {
+        let mut by_context = self.by_context.lock();
+        let is_first = !by_context.contains_key(&context);
+        by_context.entry(context).or_insert(status);
+        self.any.store(true, Ordering::Release);
+        is_first
+    }
+
+    fn clear(&self, context: Context) {
+        let mut by_context = self.by_context.lock();
+        by_context.remove(&context);
+        self.any.store(!by_context.is_empty(), Ordering::Release);
+    }
+}

@@ -1,0 +1,21 @@
+//! The calls that need more than one call to the driver with the same arguments.
+//!
+//! Their arguments have been through `marshal`, so handles are the driver's.
+
+#![allow(non_snake_case, reason = "the names are the call table's")]
+
+mod channel;
+mod contexts;
+mod copies;
+mod graphs;
+mod jit;
+mod launches;
+mod memory;
+
+pub use channel::*;
+pub use contexts::*;
+pub use copies::*;
+pub use graphs::*;
+pub use jit::*;
+pub use launches::*;
+pub use memory::*;
