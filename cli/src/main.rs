@@ -3,9 +3,12 @@
 mod attach;
 mod backend;
 mod cc;
+mod logger;
+mod run;
 mod signals;
 mod size;
 mod vm;
+mod worker;
 
 use std::process::ExitCode;
 
@@ -21,6 +24,8 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Run a program on Margay, here or in a fresh guest
+    Run(run::Args),
     /// Build CUDA source with clang, from nvcc's flags
     Cc(cc::Args),
     /// Be the vhost-user device for one VM
@@ -29,14 +34,19 @@ enum Command {
     Attach(attach::Args),
     #[command(hide = true)]
     GuestAgent,
+    #[command(hide = true)]
+    Worker(worker::Args),
 }
 
 fn main() -> ExitCode {
+    logger::install();
     let result = match Cli::parse().command {
+        Command::Run(args) => run::run(&args),
         Command::Cc(args) => cc::run(&args),
         Command::Backend(args) => backend::run(&args),
         Command::Attach(args) => attach::run(&args),
         Command::GuestAgent => vm::agent(),
+        Command::Worker(args) => worker::run(args),
     };
     result.unwrap_or_else(|error| {
         eprintln!("margay: {error:#}");

@@ -80,7 +80,7 @@ pub fn run(
     gpus: &[GpuSpec],
     command: &[OsString],
     overrides: impl IntoIterator<Item = (OsString, OsString)>,
-) -> Result<ExitCode> {
+) -> Result<ExitStatus> {
     // With that variable, the library would look for a socket of the host's.
     let inherited = env::vars_os().filter(|(name, _)| name != margay_control::SOCKET_VARIABLE);
     let environment = inherited.chain(overrides).collect();
@@ -116,14 +116,10 @@ pub fn run(
             .unwrap_or_else(|panic| panic::resume_unwind(panic))
             .map(|()| outcome)
     })?;
-    let status = match outcome {
-        Err(Error::Interrupted(signal)) => ExitStatus::from_raw(signal),
-        outcome => outcome?,
-    };
-    let code = status.code().or(status.signal().map(|signal| 128 + signal));
-    Ok(code
-        .and_then(|code| u8::try_from(code).ok())
-        .map_or(ExitCode::FAILURE, ExitCode::from))
+    match outcome {
+        Err(Error::Interrupted(signal)) => Ok(ExitStatus::from_raw(signal)),
+        outcome => Ok(outcome?),
+    }
 }
 
 /// The first process of such a guest.

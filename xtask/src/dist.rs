@@ -33,6 +33,8 @@ const LINK_CUDART: &str = "guest-driver/cudart/link.sh";
 #[rustfmt::skip]
 const CONTENTS: &[(&str, &str, Source)] = &[
     ("bin/margay", "margay", Built("margay")),
+    ("lib/margay/libcuda.so.1", "margay-cuda", Built("libmargay_cuda.so")),
+    ("lib/margay/libcuda.so", "margay-cuda", Link("libcuda.so.1")),
     ("lib/margay/cpu/libcuda.so.1", "margay-cpu-device", Built("libmargay_cpu_device.so")),
     ("lib/margay/cpu/libcuda.so", "margay-cpu-device", Link("libcuda.so.1")),
     ("lib/margay/libcudart.so.12", "margay-cudart", Script(&[LINK_CUDART, "12"])),

@@ -40,13 +40,25 @@ impl Link for SocketLink {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the caller gives up the range, so nothing that is in use is replaced.
         unsafe {
-            mmap(start, len, access, MapFlags::SHARED | MapFlags::FIXED, &file, 0)?;
+            mmap(
+                start,
+                len,
+                access,
+                MapFlags::SHARED | MapFlags::FIXED,
+                &file,
+                0,
+            )?;
             madvise(start, len, Advice::LinuxDontFork)?;
             // A hint, which a host without huge pages refuses.
             let _ = madvise(start, len, Advice::LinuxHugepage);
         }
-        let whole = Extent { offset: 0, len: len as u64 };
-        self.0.map(address, file.as_fd(), &[whole]).map_err(io::Error::other)
+        let whole = Extent {
+            offset: 0,
+            len: len as u64,
+        };
+        self.0
+            .map(address, file.as_fd(), &[whole])
+            .map_err(io::Error::other)
     }
 
     fn lend(&self, _address: u64, _len: usize, _worker_address: u64) -> io::Result<()> {
@@ -55,12 +67,17 @@ impl Link for SocketLink {
     }
 
     fn release(&self, worker_address: u64, len: usize) -> io::Result<()> {
-        self.0.unmap(worker_address, len as u64).map_err(io::Error::other)
+        self.0
+            .unmap(worker_address, len as u64)
+            .map_err(io::Error::other)
     }
 
     fn open_queue(&self, address: u64) -> io::Result<Box<dyn Bells>> {
         let bells = self.0.open_queue(address).map_err(io::Error::other)?;
-        Ok(Box::new(SocketBells { bells, control: Arc::clone(&self.0) }))
+        Ok(Box::new(SocketBells {
+            bells,
+            control: Arc::clone(&self.0),
+        }))
     }
 
     fn export(&self, ticket: u64) -> io::Result<OwnedFd> {
@@ -89,7 +106,10 @@ impl Bells for SocketBells {
 
     fn wait(&self) -> io::Result<()> {
         // A hang-up is reported whatever is asked for.
-        let mut watched = [PollFd::new(&self.bells.wakeup, PollFlags::IN), PollFd::new(&self.control, PollFlags::empty())];
+        let mut watched = [
+            PollFd::new(&self.bells.wakeup, PollFlags::IN),
+            PollFd::new(&self.control, PollFlags::empty()),
+        ];
         rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
         if self.bells.wakeup.clear() || watched[1].revents().is_empty() {
             Ok(())

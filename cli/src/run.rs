@@ -1,0 +1,135 @@
+//! `margay run`: a program, with a worker for each of its processes that uses CUDA.
+
+use std::env;
+use std::ffi::OsString;
+use std::io::Read;
+use std::os::fd::AsFd;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, ExitCode, ExitStatus};
+
+use anyhow::{Context, Result, ensure};
+use margay_control::{Listener, SOCKET_VARIABLE};
+use margay_node::{GpuSpec, Installation, Node, Worker, private_folder};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+use crate::{signals, vm};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// A GPU to use: auto, cpu, nvidia:INDEX, nvidia:GPU-UUID or driver:PATH [default: auto]
+    #[arg(long = "gpu", value_name = "SPEC")]
+    gpus: Vec<GpuSpec>,
+    #[command(flatten)]
+    guest: vm::GuestArgs,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let status = match args.guest.vm {
+        true => vm::run(&args.guest, &args.gpus, &args.command, library_variables()?)?,
+        false => host(
+            &args.gpus,
+            Command::new(&args.command[0]).args(&args.command[1..]),
+        )?,
+    };
+    let code = status.code().or(status.signal().map(|signal| 128 + signal));
+    Ok(code
+        .and_then(|code| u8::try_from(code).ok())
+        .map_or(ExitCode::FAILURE, ExitCode::from))
+}
+
+/// The variables that make a program find Margay's libraries before any others.
+fn library_variables() -> Result<Vec<(OsString, OsString)>> {
+    let libraries = Installation::current()?.libraries().to_owned();
+    ensure!(
+        libraries.join("libcuda.so.1").exists(),
+        "Margay's libraries are not in {libraries:?}: run the margay that `cargo xtask dist` puts in target/dist/bin"
+    );
+    let audit = libraries.join("libmargay-audit.so");
+    let prepend = |(name, path): (&str, _)| {
+        let others = env::var_os(name).filter(|others| !others.is_empty());
+        let paths = [path]
+            .into_iter()
+            .chain(others.iter().flat_map(env::split_paths));
+        Ok((
+            name.into(),
+            env::join_paths(paths)
+                .context("Margay cannot be used from a folder with a colon in its path")?,
+        ))
+    };
+    [("LD_LIBRARY_PATH", libraries), ("LD_AUDIT", audit)]
+        .into_iter()
+        .filter(|(_, path)| path.exists())
+        .map(prepend)
+        .collect()
+}
+
+/// Runs a command on these GPUs without a VM, until it ends.
+pub fn host(gpus: &[GpuSpec], command: &mut Command) -> Result<ExitStatus> {
+    let variables = library_variables()?;
+    let tenant = Node::new(gpus)?.admit_tenant()?;
+    let folder = private_folder(&env::temp_dir())?;
+    let socket = folder.path().join("socket");
+    let listener = Listener::bind(&socket)
+        .with_context(|| format!("cannot listen at {socket:?}; set TMPDIR to a short path"))?;
+    let mut signals = signals::catch(&[libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGHUP])?;
+
+    let program = command.get_program().to_owned();
+    let mut child: Child = command
+        .envs(variables)
+        .env(SOCKET_VARIABLE, &socket)
+        .spawn()
+        .with_context(|| format!("cannot run {program:?}"))?;
+    let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
+    let mut workers: Vec<Worker> = Vec::new();
+    loop {
+        let fds = [pidfd.as_fd(), signals.as_fd(), listener.as_fd()]
+            .into_iter()
+            .chain(workers.iter().map(AsFd::as_fd));
+        let mut watched: Vec<_> = fds
+            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+            .collect();
+        rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
+        let ready: Vec<_> = watched.iter().map(|fd| !fd.revents().is_empty()).collect();
+        let [ended, signalled, connected, workers_ended @ ..] = &ready[..] else {
+            unreachable!("three descriptors come first")
+        };
+
+        let mut workers_ended = workers_ended.iter();
+        workers.retain(|_| workers_ended.next() != Some(&true));
+        if *ended {
+            return Ok(child.wait()?);
+        }
+        if *signalled {
+            let mut number = [0];
+            signals.read_exact(&mut number)?;
+            // A terminal has already sent its signal to the program, which shares its foreground.
+            let from_terminal =
+                matches!(number[0].into(), libc::SIGINT | libc::SIGQUIT) && is_in_foreground();
+            if let Some(signal) =
+                Signal::from_named_raw(number[0].into()).filter(|_| !from_terminal)
+            {
+                pidfd_send_signal(&pidfd, signal)?;
+            }
+        }
+        if *connected {
+            match listener
+                .accept()
+                .and_then(|client| tenant.start_worker_on(client))
+            {
+                Ok(worker) => workers.push(worker),
+                Err(error) => log::error!("cannot start a worker: {error}"),
+            }
+        }
+    }
+}
+
+fn is_in_foreground() -> bool {
+    let foreground = std::fs::File::open("/dev/tty")
+        .ok()
+        .and_then(|terminal| rustix::termios::tcgetpgrp(terminal).ok());
+    foreground == Some(rustix::process::getpgrp())
+}

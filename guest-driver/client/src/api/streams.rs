@@ -1,0 +1,204 @@
+//! Streams, events and host functions. The client makes the handles, so creating one need not wait.
+
+use margay_abi::*;
+use margay_wire::handles;
+use margay_wire::messages::Callback;
+
+use super::contexts::synchronize;
+use super::{given, require};
+use crate::call::{Wait, mint};
+use crate::memory::{Settled, before_submit};
+use crate::session::session;
+use crate::{callbacks, forward, thread};
+
+/// Creates a stream or an event in the current context.
+fn create<H: Handle>(
+    created: Out<'_, H>,
+    id: H,
+    is_valid: bool,
+    call: impl FnOnce(Wait) -> Result,
+) -> Result {
+    let session = session()?;
+    created.require()?;
+    let is_valid = is_valid && session.registry.read().active_context().is_some();
+    call(Wait::unless(is_valid))?;
+    let context = thread::context();
+    session
+        .registry
+        .write()
+        .members
+        .insert(id.bits(), [context.0, 0], context);
+    created.set(id)
+}
+
+pub fn cuStreamCreateWithPriority(created: Out<'_, Stream>, flags: u32, priority: i32) -> Result {
+    let id = if flags & flags::stream::NON_BLOCKING == 0 {
+        mint()
+    } else {
+        handles::non_blocking(mint())
+    };
+    let is_valid = flags & !flags::stream::KNOWN == 0;
+    create(created, id, is_valid, |wait| {
+        forward::cuStreamCreateWithPriority(wait, id, flags, priority)
+    })
+}
+
+pub fn cuStreamDestroy_v2(stream: Stream) -> Result {
+    let session = session()?;
+    let exists = !stream.is_builtin() && session.registry.read().stream_context(stream).is_ok();
+    forward::cuStreamDestroy_v2(Wait::unless(exists), stream)?;
+    session.update_hazards(|registry| {
+        registry.end_capture(stream);
+        registry.members.remove(stream.0);
+    });
+    Ok(())
+}
+
+pub fn cuStreamQuery(stream: Stream) -> Result {
+    synchronize(session()?.mirrors.settling_stream(stream), || {
+        forward::cuStreamQuery(stream)
+    })
+}
+
+pub fn cuStreamSynchronize(stream: Stream) -> Result {
+    synchronize(session()?.mirrors.settling_stream(stream), || {
+        forward::cuStreamSynchronize(stream)
+    })
+}
+
+pub fn cuStreamWaitEvent(stream: Stream, event: Event, flags: u32) -> Result {
+    let registry = session()?.registry.read();
+    let is_valid =
+        flags == 0 && registry.ready(stream).is_some() && registry.event_context(event).is_some();
+    drop(registry);
+    forward::cuStreamWaitEvent(Wait::unless(is_valid), stream, event, flags)
+}
+
+pub fn cuStreamGetCtx_v2(
+    stream: Stream,
+    owner: Out<'_, Context>,
+    green: Out<'_, GreenContext>,
+) -> Result {
+    owner.set(session()?.registry.read().stream_context(stream)?)?;
+    green.offer(GreenContext::NULL);
+    Ok(())
+}
+
+pub fn cuStreamGetDevice(stream: Stream, device: Out<'_, Device>) -> Result {
+    let registry = session()?.registry.read();
+    device.set(registry.context(registry.stream_context(stream)?)?.device)
+}
+
+pub fn cuStreamGetAttribute(
+    stream: Stream,
+    id: LaunchAttributeId,
+    value: Out<'_, LaunchAttributeValue>,
+) -> Result {
+    let mut attribute = LaunchAttribute {
+        id,
+        ..LaunchAttribute::default()
+    };
+    forward::margayGetStreamAttribute(stream, &mut attribute)?;
+    value.set(attribute.value)
+}
+
+pub fn cuStreamSetAttribute(
+    stream: Stream,
+    id: LaunchAttributeId,
+    value: Option<&LaunchAttributeValue>,
+) -> Result {
+    forward::margaySetStreamAttribute(
+        stream,
+        &LaunchAttribute {
+            id,
+            reserved: 0,
+            value: *given(value)?,
+        },
+    )
+}
+
+fn queue_callback(wait: Wait, callback: Callback) -> Result {
+    require(!callback.function.is_null())?;
+    before_submit()?;
+    callbacks::start()?;
+    forward::margayHostCall(wait, callback.stream, &callback)
+}
+
+/// It waits, because it promises to be called even after an error, which only its success ensures.
+pub unsafe fn cuStreamAddCallback(
+    stream: Stream,
+    function: HostPtr,
+    user_data: HostPtr,
+    flags: u32,
+) -> Result {
+    require(flags == 0)?;
+    queue_callback(
+        Wait::Yes,
+        Callback {
+            function,
+            user_data,
+            stream,
+            takes_status: 1,
+            ..Callback::default()
+        },
+    )
+}
+
+pub unsafe fn cuLaunchHostFunc(stream: Stream, function: HostPtr, user_data: HostPtr) -> Result {
+    let is_valid = session()?.registry.read().ready(stream).is_some();
+    queue_callback(
+        Wait::unless(is_valid),
+        Callback {
+            function,
+            user_data,
+            stream,
+            ..Callback::default()
+        },
+    )
+}
+
+pub fn cuEventCreate(event: Out<'_, Event>, flags: u32) -> Result {
+    let id = mint();
+    let is_valid = flags & !(flags::event::BLOCKING_SYNC | flags::event::DISABLE_TIMING) == 0;
+    create(event, id, is_valid, |wait| {
+        forward::cuEventCreate(wait, id, flags)
+    })
+}
+
+pub fn cuEventDestroy_v2(event: Event) -> Result {
+    let session = session()?;
+    let exists = session.registry.read().event_context(event).is_some();
+    forward::cuEventDestroy_v2(Wait::unless(exists), event)?;
+    session.registry.write().members.remove(event.0);
+    Ok(())
+}
+
+pub fn cuEventRecordWithFlags(event: Event, stream: Stream, flags: u32) -> Result {
+    let session = session()?;
+    let registry = session.registry.read();
+    let is_valid = flags == 0
+        && registry
+            .ready(stream)
+            .is_some_and(|(context, _)| registry.event_context(event) == Some(context));
+    let may_be_captured = !registry.captures.is_empty();
+    drop(registry);
+    forward::cuEventRecordWithFlags(Wait::unless(is_valid), event, stream, flags)?;
+    // Waiting for an event that was last recorded in a capture is an error, so it counts as
+    // unknown until it is recorded again.
+    if may_be_captured {
+        session.registry.write().members.remove(event.0);
+    } else if !is_valid {
+        let mut registry = session.registry.write();
+        let context = registry.stream_context(stream)?;
+        registry.members.insert(event.0, [context.0, 0], context);
+    }
+    Ok(())
+}
+
+pub fn cuEventQuery(event: Event) -> Result {
+    synchronize(Settled::NOTHING, || forward::cuEventQuery(event))
+}
+
+pub fn cuEventSynchronize(event: Event) -> Result {
+    synchronize(Settled::NOTHING, || forward::cuEventSynchronize(event))
+}

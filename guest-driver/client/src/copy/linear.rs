@@ -1,0 +1,265 @@
+//! Copies of contiguous bytes, and memsets.
+
+use std::{ptr, slice};
+
+use margay_abi::{Context, CopySide, HostPtr, Memcpy3D, MemoryType, MemsetNodeParams, Result};
+use margay_wire::messages::LinearCopy;
+
+use super::staging::{self, PIECE_LEN, Pace};
+use super::{Claim, Order, Side, copy_box};
+use crate::api::cuStreamSynchronize;
+use crate::call::Wait;
+use crate::forward;
+use crate::session::{Session, session};
+
+/// A pageable copy up to this size travels in its command or its reply.
+const MAX_INLINE_LEN: usize = 32 << 10;
+
+/// Copies `len` bytes. `peers` are the contexts of a copy between peers, and otherwise null.
+///
+/// # Safety
+/// A side in the program's pageable memory must be valid for `len` bytes.
+#[inline]
+pub unsafe fn copy_linear(
+    (destination, destination_claim): (u64, Claim),
+    (source, source_claim): (u64, Claim),
+    len: usize,
+    peers: [Context; 2],
+    order: Order,
+) -> Result {
+    let session = session()?;
+    let registry = session.registry.read();
+    let ready = registry.ready(order.stream);
+    if ready.is_none() {
+        registry.stream_context(order.stream)?;
+    }
+    if len == 0 {
+        return Ok(());
+    }
+    let context = |peer: Context| {
+        if peer.is_null() {
+            ready.unwrap_or_default().0
+        } else {
+            peer
+        }
+    };
+    let to = Side::locate(
+        session,
+        &registry,
+        context(peers[0]),
+        destination,
+        len,
+        destination_claim,
+    )?;
+    let from = Side::locate(
+        session,
+        &registry,
+        context(peers[1]),
+        source,
+        len,
+        source_claim,
+    )?;
+    let may_be_captured = !registry.captures.is_empty();
+    drop(registry);
+
+    let is_direct = [&to, &from]
+        .iter()
+        .all(|side| matches!(side, Side::Device { .. }));
+    if may_be_captured && !is_direct && order.is_captured(session)? {
+        let side = |device| CopySide {
+            memory: MemoryType::UNIFIED,
+            device,
+            pitch: len,
+            height: 1,
+            ..CopySide::default()
+        };
+        let copy = Memcpy3D {
+            source: side(source),
+            destination: side(destination),
+            width: len,
+            height: 1,
+            depth: 1,
+        };
+        // SAFETY: passed on to the caller.
+        return unsafe { copy_box(&copy, order) };
+    }
+    let copy = LinearCopy {
+        destination: to.shared(destination),
+        source: from.shared(source),
+        len,
+        peers,
+        blocking: order.is_blocking.into(),
+    };
+    let is_valid = ready.is_some() && to.is_known() && from.is_known();
+    let sides = [&to, &from];
+    match (to.local(destination), from.local(source)) {
+        (Some(destination), Some(source)) if Side::are_both_local(&to, &from) => {
+            cuStreamSynchronize(order.stream)?;
+            // SAFETY: a pinned side was checked, and the caller vouches for a pageable one.
+            unsafe { ptr::copy(source.cast::<u8>(), destination.cast(), len) };
+            Ok(())
+        }
+        (None, Some(source)) if matches!(from, Side::Pageable) => {
+            // SAFETY: passed on to the caller.
+            let bytes = unsafe { slice::from_raw_parts(source.cast::<u8>(), len) };
+            order.run(session, sides, order.is_blocking, || {
+                upload(session, bytes, copy, order, is_valid)
+            })
+        }
+        (Some(destination), None) if matches!(to, Side::Pageable) => {
+            // SAFETY: passed on to the caller.
+            order.run(session, sides, true, || unsafe {
+                download(session, destination, copy, order, is_valid)
+            })
+        }
+        _ => {
+            let (wait, blocks) = Side::waiting(order, sides, Wait::unless(is_valid));
+            order.run(session, sides, blocks, || {
+                forward::margayCopy(wait, &copy, order.stream)
+            })
+        }
+    }
+}
+
+/// The offset and length of a piece of a copy.
+fn piece(copy: &LinearCopy, index: usize) -> (usize, usize) {
+    let offset = index * PIECE_LEN;
+    (offset, PIECE_LEN.min(copy.len - offset))
+}
+
+fn upload(
+    session: &'static Session,
+    bytes: &[u8],
+    copy: LinearCopy,
+    order: Order,
+    is_valid: bool,
+) -> Result {
+    if copy.len <= MAX_INLINE_LEN {
+        let wait = Wait::unless(is_valid && !order.is_blocking);
+        return forward::margayUpload(
+            wait,
+            copy.destination,
+            bytes,
+            copy.len,
+            order.stream,
+            order.is_blocking.into(),
+        );
+    }
+    let pace = Pace {
+        is_valid,
+        blocks: order.is_blocking,
+    };
+    staging::upload(
+        session,
+        pace,
+        copy.len.div_ceil(PIECE_LEN),
+        |index, buffer, wait| {
+            let (offset, len) = piece(&copy, index);
+            // SAFETY: a staging buffer holds a piece.
+            unsafe {
+                buffer
+                    .cast::<u8>()
+                    .copy_from_nonoverlapping(bytes[offset..].as_ptr(), len)
+            };
+            let destination = copy.destination.wrapping_add(offset as u64);
+            forward::margayCopy(
+                wait,
+                &LinearCopy {
+                    destination,
+                    source: buffer.address(),
+                    len,
+                    ..copy
+                },
+                order.stream,
+            )
+        },
+    )
+}
+
+/// # Safety
+/// `destination` must be writable for the copy's length.
+#[inline]
+unsafe fn download(
+    session: &'static Session,
+    destination: HostPtr,
+    copy: LinearCopy,
+    order: Order,
+    is_valid: bool,
+) -> Result {
+    if copy.len <= MAX_INLINE_LEN {
+        // SAFETY: passed on to the caller.
+        let bytes = unsafe { slice::from_raw_parts_mut(destination.cast::<u8>(), copy.len) };
+        return forward::margayDownload(
+            bytes,
+            copy.len,
+            copy.source,
+            order.stream,
+            order.is_blocking.into(),
+        );
+    }
+    let ask = |index, buffer: HostPtr, wait| {
+        let (offset, len) = piece(&copy, index);
+        let source = copy.source.wrapping_add(offset as u64);
+        forward::margayCopy(
+            wait,
+            &LinearCopy {
+                destination: buffer.address(),
+                source,
+                len,
+                ..copy
+            },
+            order.stream,
+        )
+    };
+    let store = |index, buffer: HostPtr| {
+        let (offset, len) = piece(&copy, index);
+        // SAFETY: a staging buffer holds a piece, and the caller vouches for the destination.
+        unsafe {
+            buffer
+                .cast::<u8>()
+                .copy_to_nonoverlapping(destination.cast::<u8>().add(offset), len)
+        };
+    };
+    staging::download(session, is_valid, copy.len.div_ceil(PIECE_LEN), ask, store)
+}
+
+/// Sets elements to a value. A pitch of zero and a height of one make it a linear memset.
+pub fn fill(mut fill: MemsetNodeParams, order: Order) -> Result {
+    let session = session()?;
+    let element = fill.element_size as usize;
+    let row = fill.width.checked_mul(element);
+    let len = row
+        .and_then(|row| {
+            fill.pitch
+                .checked_mul(fill.height.checked_sub(1)?)?
+                .checked_add(row)
+        })
+        .filter(|_| fill.width > 0);
+    let registry = session.registry.read();
+    let (Some(len), Some((context, _))) = (len, registry.ready(order.stream)) else {
+        drop(registry);
+        return forward::margayFill(Wait::Yes, &fill, order.stream, order.is_blocking.into());
+    };
+    let target = Side::locate(
+        session,
+        &registry,
+        context,
+        fill.destination,
+        len,
+        Claim::Device,
+    )?;
+    drop(registry);
+    fill.destination = target.shared(fill.destination);
+    let is_linear =
+        (fill.pitch, fill.height) == (0, 1) && fill.destination.is_multiple_of(element as u64);
+    let if_asynchronous = if is_linear && target.is_known() {
+        Wait::No
+    } else {
+        Wait::UnlessRepeated
+    };
+    let sides = [&target, &Side::Device { known: true }];
+    let (wait, blocks) = Side::waiting(order, sides, if_asynchronous);
+    order.run(session, sides, blocks, || {
+        forward::margayFill(wait, &fill, order.stream, order.is_blocking.into())
+    })
+}

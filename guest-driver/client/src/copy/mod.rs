@@ -1,0 +1,207 @@
+//! Copies and memsets: where each side lives, and so which way the bytes go.
+
+mod boxes;
+mod linear;
+mod staging;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+pub use boxes::{copy_box, for_graph, from_graph};
+pub use linear::{copy_linear, fill};
+use margay_abi::{CaptureStatus, Context, HostPtr, Result, Status, Stream};
+use margay_wire::window::holds;
+pub use staging::Staging;
+
+use crate::call::Wait;
+use crate::forward;
+use crate::memory::{Mirror, RegionKind};
+use crate::registry::Registry;
+use crate::session::Session;
+
+/// Which stream a copy is ordered in, and whether it is the form without `Async`.
+#[derive(Clone, Copy)]
+pub struct Order {
+    stream: Stream,
+    is_blocking: bool,
+}
+
+impl Order {
+    pub fn blocking(default_stream: Stream) -> Self {
+        Self {
+            stream: default_stream,
+            is_blocking: true,
+        }
+    }
+
+    pub fn queued(stream: Stream) -> Self {
+        Self {
+            stream,
+            is_blocking: false,
+        }
+    }
+
+    /// Whether the copy will become a graph's node.
+    fn is_captured(self, session: &Session) -> Result<bool> {
+        let mut status = CaptureStatus::NONE;
+        if !self.is_blocking && !session.registry.read().captures.is_empty() {
+            forward::cuStreamIsCapturing(self.stream, (&mut status).into())?;
+        }
+        Ok(status != CaptureStatus::NONE)
+    }
+
+    /// Runs a copy that ends with the stream idle if `waits`, and then brings mirrors up to date.
+    #[inline]
+    fn run(
+        self,
+        session: &'static Session,
+        sides: [&Side; 2],
+        waits: bool,
+        submit: impl FnOnce() -> Result,
+    ) -> Result {
+        let settled = session.mirrors.settling_stream(self.stream);
+        session.mirrors.submit_using(
+            session,
+            self.stream,
+            sides.into_iter().filter_map(Side::mirrored),
+            submit,
+        )?;
+        if waits {
+            session.mirrors.after_wait(session, settled)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// What a call says that an address is. With unified addressing, the address itself decides.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Claim {
+    Device,
+    Anything,
+}
+
+/// Where one side of a copy lives.
+enum Side {
+    /// In device memory, or an array. It is `known` if it is sure to be accepted.
+    Device {
+        known: bool,
+    },
+    /// In memory that the driver has pinned.
+    Pinned {
+        /// Its addresses in the program.
+        range: Range<u64>,
+        /// Its address in the worker.
+        shared: u64,
+        /// Whether the program takes it for device memory.
+        acts_as_device: bool,
+        mirror: Option<Arc<Mirror>>,
+    },
+    Pageable,
+}
+
+impl Side {
+    #[inline]
+    fn locate(
+        session: &Session,
+        registry: &Registry,
+        context: Context,
+        address: u64,
+        len: usize,
+        claim: Claim,
+    ) -> Result<Self> {
+        if session.space.is_device(address) {
+            return Ok(Self::Device {
+                known: registry.device_ranges.holds(address, len, context),
+            });
+        }
+        let Some((region, own)) = registry.host_regions.find(address) else {
+            let is_pageable = claim == Claim::Anything
+                && address != 0
+                && !session.space.window().host().contains(&address);
+            return address
+                .checked_add(len as u64)
+                .filter(|_| is_pageable)
+                .map(|_| Self::Pageable)
+                .ok_or(Status::INVALID_VALUE);
+        };
+        if !holds(&region.range, own, len) {
+            return Err(Status::INVALID_VALUE);
+        }
+        Ok(Self::Pinned {
+            range: own..own + len as u64,
+            shared: region.to_shared(own),
+            acts_as_device: region.kind == RegionKind::Managed || own != address,
+            mirror: region.mirror.clone(),
+        })
+    }
+
+    /// The worker's address for the side, which the program gave as `address`.
+    #[inline]
+    fn shared(&self, address: u64) -> u64 {
+        match *self {
+            Self::Pinned { shared, .. } => shared,
+            _ => address,
+        }
+    }
+
+    /// This process's pointer to the side, if its CPU can reach it.
+    #[inline]
+    fn local(&self, address: u64) -> Option<HostPtr> {
+        match self {
+            Self::Device { .. } => None,
+            Self::Pinned { range, .. } => Some(HostPtr::at(range.start)),
+            Self::Pageable => Some(HostPtr::at(address)),
+        }
+    }
+
+    #[inline]
+    fn is_known(&self) -> bool {
+        !matches!(self, Self::Device { known: false })
+    }
+
+    #[inline]
+    fn acts_as_device(&self) -> bool {
+        matches!(
+            self,
+            Self::Device { .. }
+                | Self::Pinned {
+                    acts_as_device: true,
+                    ..
+                }
+        )
+    }
+
+    #[inline]
+    fn mirrored(&self) -> Option<(&Arc<Mirror>, Range<u64>)> {
+        match self {
+            Self::Pinned {
+                mirror: Some(mirror),
+                range,
+                ..
+            } => Some((mirror, range.clone())),
+            _ => None,
+        }
+    }
+
+    /// Whether a copy between two sides is one that this process makes itself, after a wait.
+    #[inline]
+    fn are_both_local(a: &Self, b: &Self) -> bool {
+        let needs_device = |side: &Self, other: &Self| {
+            matches!(side, Self::Device { .. })
+                || (side.acts_as_device() && !matches!(other, Self::Pageable))
+        };
+        !needs_device(a, b) && !needs_device(b, a)
+    }
+
+    /// Whether a copy may be deferred, and whether it ends with its stream idle. A blocking copy
+    /// within the device does not wait, natively either.
+    #[inline]
+    fn waiting(order: Order, sides: [&Self; 2], if_asynchronous: Wait) -> (Wait, bool) {
+        let blocks = order.is_blocking
+            && sides
+                .iter()
+                .any(|side| !matches!(side, Self::Device { .. }));
+        (if blocks { Wait::Yes } else { if_asynchronous }, blocks)
+    }
+}

@@ -1,0 +1,153 @@
+//! One thread's command queue: sending, waiting, and ringing only for a worker that sleeps.
+
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering;
+
+use margay_abi::{HostPtr, Result, Status};
+use margay_wire::command::{Header, ReplyHeader};
+use margay_wire::patience::Patience;
+use margay_wire::queue::{MAX_FRAGMENT_LEN, Position, Producer, QUEUE_LEN, QueueMemory};
+
+use crate::copy::Staging;
+use crate::link::Bells;
+use crate::memory::Block;
+use crate::report::say_once;
+use crate::session::{Session, lost};
+
+pub struct Lane {
+    session: &'static Session,
+    producer: Producer,
+    bells: Box<dyn Bells>,
+    patience: Patience,
+    /// The position of the last command sent.
+    pub last: Position,
+    /// Made at the first large copy of pageable memory.
+    pub staging: Option<Staging>,
+    _memory: Block,
+}
+
+impl Lane {
+    /// A queue that an ended thread left, or a new one.
+    #[cold]
+    pub fn acquire(session: &'static Session) -> Result<Self> {
+        let mut spare = session.spare_lanes.lock();
+        // One with a backlog might be blocked, on something that this thread is about to do.
+        if let Some(index) = spare
+            .iter_mut()
+            .position(|lane| lane.producer.is_finished(lane.last))
+        {
+            return Ok(spare.swap_remove(index));
+        }
+        drop(spare);
+        let memory = Block::share(session, QUEUE_LEN)?;
+        let start = NonNull::new(HostPtr::at(memory.address()).cast()).ok_or(Status::UNKNOWN)?;
+        // SAFETY: the block is whole pages, and the lane keeps it for as long as the producer.
+        let producer = Producer::new(unsafe { QueueMemory::new(start) });
+        let bells = session
+            .link()
+            .open_queue(memory.address())
+            .map_err(|error| {
+                say_once(format!("cannot open a command queue: {error}"));
+                Status::OUT_OF_MEMORY
+            })?;
+        Ok(Self {
+            session,
+            producer,
+            bells,
+            patience: Patience::default(),
+            last: 0,
+            staging: None,
+            _memory: memory,
+        })
+    }
+
+    /// Sends a command, which gets the next sequence number if it is `ordered`.
+    #[inline]
+    pub fn send(&mut self, mut header: Header, ordered: bool, mut arguments: &[u8]) -> Result {
+        while arguments.len() > MAX_FRAGMENT_LEN {
+            let (fragment, rest) = arguments.split_at(MAX_FRAGMENT_LEN);
+            self.make_room(fragment.len())?;
+            self.push(
+                &Header {
+                    flags: Header::MORE,
+                    ..Header::default()
+                },
+                fragment,
+            )?;
+            arguments = rest;
+        }
+        self.make_room(arguments.len())?;
+        if ordered {
+            header.sequence = self.session.sequence.fetch_add(1, Ordering::Relaxed) + 1;
+        }
+        self.push(&header, arguments)
+    }
+
+    /// Waits for the reply to the last command, and appends all its parts to `results`.
+    #[inline]
+    pub fn receive(&mut self, results: &mut Vec<u8>) -> Result<ReplyHeader> {
+        let reply = self.receive_part(results)?;
+        let mut part = reply;
+        while part.has(ReplyHeader::MORE) {
+            self.send(
+                Header {
+                    flags: Header::FETCH,
+                    ..Header::default()
+                },
+                false,
+                &[],
+            )?;
+            part = self.receive_part(results)?;
+        }
+        Ok(reply)
+    }
+
+    /// Waits until the worker has finished the command at `position`.
+    pub fn await_finish(&mut self, position: Position) -> Result {
+        self.await_worker(position, |producer| producer.is_finished(position))
+    }
+
+    #[inline]
+    fn make_room(&mut self, len: usize) -> Result {
+        while let Some(position) = self.producer.obstacle(len) {
+            self.await_finish(position)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn push(&mut self, header: &Header, arguments: &[u8]) -> Result {
+        self.last = self.producer.push(header, arguments);
+        if self.producer.worker_sleeps() {
+            self.bells.ring().map_err(lost)
+        } else {
+            Ok(())
+        }
+    }
+
+    #[inline]
+    fn receive_part(&mut self, results: &mut Vec<u8>) -> Result<ReplyHeader> {
+        let position = self.last;
+        self.await_worker(position, |producer| producer.is_answered(position))?;
+        Ok(self.producer.take_reply(results))
+    }
+
+    /// Waits until `is_done`, which holds at the latest when the command at `position` is finished.
+    #[inline]
+    fn await_worker(
+        &mut self,
+        position: Position,
+        is_done: impl Fn(&mut Producer) -> bool,
+    ) -> Result {
+        if self.producer.worker_dozes() && !is_done(&mut self.producer) {
+            self.bells.ring().map_err(lost)?;
+        }
+        if !self.patience.poll(|| is_done(&mut self.producer)) {
+            self.producer.request_wakeup(position);
+            while !is_done(&mut self.producer) {
+                self.bells.wait().map_err(lost)?;
+            }
+        }
+        Ok(())
+    }
+}

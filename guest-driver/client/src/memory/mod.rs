@@ -1,0 +1,33 @@
+//! The kinds of memory that a program can name, and how the worker reaches each.
+//!
+//! | Kind | The worker |
+//! |---|---|
+//! | device | has it, at the same address |
+//! | pinned, managed | maps it, at the same address |
+//! | registered | maps it at another address where the link can lend it, and otherwise has a mirror |
+//! | pageable | gets copies through staging, or a mirror if a graph names it |
+
+mod advice;
+mod device;
+mod graphs;
+mod host;
+mod merge;
+mod mirror;
+mod space;
+
+pub use advice::{Advice, Hints};
+pub use device::{DeviceRanges, forget_owned_by, note_variable};
+pub use graphs::GraphMirrors;
+pub use host::{HostRegions, Region, RegionKind};
+use margay_abi::Result;
+pub use mirror::{Mirror, Mirrors, Settled};
+pub use space::{Block, Space};
+
+use crate::session::session;
+
+/// Lets the work that is about to be queued see what the program has written to mapped memory.
+#[inline]
+pub fn before_submit() -> Result {
+    let session = session()?;
+    session.mirrors.before_submit(session)
+}

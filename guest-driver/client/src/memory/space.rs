@@ -1,0 +1,184 @@
+//! The addresses that this process keeps free for the channel, and the shared memory placed there.
+
+use std::io;
+use std::ops::Range;
+
+use margay_abi::{HostPtr, Result, Status};
+use margay_wire::window::{HUGE_PAGE_SIZE, PAGE_SIZE, Window, holds};
+use parking_lot::{Mutex, RwLock};
+use rangemap::RangeSet;
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
+
+use crate::report::say_once;
+use crate::session::Session;
+
+const PAGE: u64 = PAGE_SIZE as u64;
+
+/// The whole pages that hold `len` bytes from `address`.
+pub fn pages_of(address: u64, len: usize) -> Result<Range<u64>> {
+    let end = address
+        .checked_add(len as u64)
+        .and_then(|end| end.checked_next_multiple_of(PAGE));
+    Ok(address - address % PAGE..end.ok_or(Status::INVALID_VALUE)?)
+}
+
+pub fn len_of(range: &Range<u64>) -> usize {
+    HostPtr::at(range.end - range.start).0
+}
+
+/// Makes a range inaccessible, and keeps anything else from being put there.
+///
+/// # Safety
+/// With `MapFlags::FIXED`, nothing in the range may be in use.
+unsafe fn reserve(range: &Range<u64>, placement: MapFlags) -> io::Result<()> {
+    let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | placement;
+    // SAFETY: passed on to the caller.
+    unsafe {
+        mmap_anonymous(
+            HostPtr::at(range.start).cast(),
+            len_of(range),
+            ProtFlags::empty(),
+            flags,
+        )
+    }?;
+    Ok(())
+}
+
+fn reserve_if_free(range: &Range<u64>) -> io::Result<()> {
+    // SAFETY: with `FIXED_NOREPLACE`, nothing that exists is touched.
+    unsafe { reserve(range, MapFlags::FIXED_NOREPLACE) }
+}
+
+pub struct Space {
+    window: Window,
+    /// What is unused of the window's host part.
+    free: Mutex<RangeSet<u64>>,
+    /// Device memory that the driver put outside the window.
+    strays: RwLock<RangeSet<u64>>,
+}
+
+impl Space {
+    pub fn reserve() -> Option<Self> {
+        let window = Window::candidates().find(|window| reserve_if_free(&window.all()).is_ok())?;
+        Some(Self {
+            window,
+            free: Mutex::new(RangeSet::from_iter([window.host()])),
+            strays: RwLock::default(),
+        })
+    }
+
+    #[inline]
+    pub fn window(&self) -> Window {
+        self.window
+    }
+
+    /// Whether only the driver can have put something at an address.
+    #[inline]
+    pub fn is_device(&self, address: u64) -> bool {
+        self.window.device().contains(&address)
+            || (!self.window.host().contains(&address) && self.strays.read().contains(&address))
+    }
+
+    /// Makes sure that nothing of this process's has the address of some device memory.
+    pub fn claim_for_device(&self, address: u64, len: usize) -> Result {
+        if len == 0 || holds(&self.window.device(), address, len) {
+            return Ok(());
+        }
+        let mut strays = self.strays.write();
+        let pages = pages_of(address, len)?;
+        for gap in strays.gaps(&pages).collect::<Vec<_>>() {
+            reserve_if_free(&gap).map_err(|_| {
+                say_once(format!("the driver put device memory at {:#x}, which this program uses for something else; run it again", gap.start));
+                Status::OUT_OF_MEMORY
+            })?;
+            strays.insert(gap);
+        }
+        Ok(())
+    }
+
+    /// Gives this process private pages at the address of some device memory, to mirror it in.
+    pub fn back_device_range(&self, address: u64, len: usize) -> Result {
+        self.claim_for_device(address, len)?;
+        let pages = pages_of(address, len)?;
+        let access = MprotectFlags::READ | MprotectFlags::WRITE;
+        // SAFETY: the pages are a reservation of ours, and only become more accessible.
+        unsafe { mprotect(HostPtr::at(pages.start).cast(), len_of(&pages), access) }
+            .map_err(|_| Status::OUT_OF_MEMORY)
+    }
+
+    fn allocate(&self, len: usize) -> Result<Range<u64>> {
+        let alignment = if len >= HUGE_PAGE_SIZE {
+            HUGE_PAGE_SIZE
+        } else {
+            PAGE_SIZE
+        };
+        let len = len
+            .checked_next_multiple_of(PAGE_SIZE)
+            .ok_or(Status::OUT_OF_MEMORY)?;
+        let mut free = self.free.lock();
+        let fit = |run: &Range<u64>| {
+            Some(run.start.next_multiple_of(alignment as u64))
+                .filter(|&start| holds(run, start, len))
+        };
+        let start = free.iter().find_map(fit).ok_or(Status::OUT_OF_MEMORY)?;
+        free.remove(start..start + len as u64);
+        Ok(start..start + len as u64)
+    }
+}
+
+/// Whole pages in the window's host part that the worker maps, until this is dropped.
+pub struct Block {
+    session: &'static Session,
+    range: Range<u64>,
+}
+
+impl Block {
+    /// At least `len` bytes of fresh memory, at the same address in both processes.
+    pub fn share(session: &'static Session, len: usize) -> Result<Self> {
+        let block = Self {
+            session,
+            range: session.space.allocate(len)?,
+        };
+        // SAFETY: the range has just been taken from the free ones.
+        unsafe { session.link().share(block.address(), block.len()) }.map_err(|error| {
+            say_once(format!("cannot share memory with the host: {error}"));
+            Status::OUT_OF_MEMORY
+        })?;
+        Ok(block)
+    }
+
+    /// The worker's view of pages that this process already has, if the link can lend them.
+    pub fn lend(session: &'static Session, pages: &Range<u64>) -> Option<Self> {
+        let range = session.space.allocate(len_of(pages)).ok()?;
+        if session
+            .link()
+            .lend(pages.start, len_of(pages), range.start)
+            .is_err()
+        {
+            session.space.free.lock().insert(range);
+            return None;
+        }
+        Some(Self { session, range })
+    }
+
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.range.start
+    }
+
+    pub fn len(&self) -> usize {
+        len_of(&self.range)
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        let released = self.session.link().release(self.address(), self.len());
+        // SAFETY: the block's owner has finished with the memory.
+        let reserved = unsafe { reserve(&self.range, MapFlags::FIXED) };
+        // Addresses that the worker may still map are not used again.
+        if released.and(reserved).is_ok() {
+            self.session.space.free.lock().insert(self.range.clone());
+        }
+    }
+}

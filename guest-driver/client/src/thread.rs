@@ -1,0 +1,182 @@
+//! What each of the program's threads has: its stack of contexts, and its queue.
+//!
+//! Programs call CUDA from exit handlers, after Rust would have destroyed a thread-local. So this
+//! one has no destructor, and a pthread key's cleans up, which does not run for `exit`.
+
+use std::cell::{Cell, RefCell};
+use std::ffi::c_void;
+use std::mem::ManuallyDrop;
+use std::ptr;
+use std::sync::LazyLock;
+
+use margay_abi::{Context, Result, Status};
+
+use crate::call::{Buffers, Wait};
+use crate::forward;
+use crate::lane::Lane;
+use crate::session::{Session, session};
+
+struct Thread {
+    /// The top of the stack, or null.
+    context: Cell<Context>,
+    lower_contexts: RefCell<Vec<Context>>,
+    lane: RefCell<Option<Lane>>,
+    buffers: Cell<Option<Box<Buffers>>>,
+    scratch: Cell<Vec<u8>>,
+    /// How often the thread has waited for the host.
+    waits: Cell<u64>,
+    in_callback: Cell<bool>,
+}
+
+thread_local! {
+    static THREAD: ManuallyDrop<Thread> = const {
+        ManuallyDrop::new(Thread {
+            context: Cell::new(Context::NULL),
+            lower_contexts: RefCell::new(Vec::new()),
+            lane: RefCell::new(None),
+            buffers: Cell::new(None),
+            scratch: Cell::new(Vec::new()),
+            waits: Cell::new(0),
+            in_callback: Cell::new(false),
+        })
+    };
+}
+
+/// Has [`clean_up`] run when this thread ends.
+#[cold]
+fn clean_up_at_exit() {
+    static KEY: LazyLock<Option<libc::pthread_key_t>> = LazyLock::new(|| {
+        let mut key = 0;
+        // SAFETY: the pointer is to a local, and the library is never unloaded.
+        (unsafe { libc::pthread_key_create(&mut key, Some(clean_up)) } == 0).then_some(key)
+    });
+    if let Some(key) = *KEY {
+        // SAFETY: the key exists. Any value but null has the destructor run.
+        unsafe { libc::pthread_setspecific(key, ptr::dangling::<c_void>()) };
+    }
+}
+
+extern "C" fn clean_up(_: *mut c_void) {
+    THREAD.with(|thread| {
+        if thread.lane.borrow().is_some()
+            && let Ok(session) = session()
+            && forward::margayEndThread(Wait::No).is_ok()
+        {
+            session.spare_lanes.lock().extend(thread.lane.take());
+        }
+        thread.lower_contexts.take();
+        thread.buffers.take();
+        thread.scratch.take();
+    });
+}
+
+/// The current context, or null.
+#[inline]
+pub fn context() -> Context {
+    THREAD.with(|thread| thread.context.get())
+}
+
+pub fn push_context(context: Context) {
+    THREAD.with(|thread| {
+        let below = thread.context.replace(context);
+        if !below.is_null() {
+            clean_up_at_exit();
+            thread.lower_contexts.borrow_mut().push(below);
+        }
+    });
+}
+
+/// Returns the context that was current, or null.
+pub fn pop_context() -> Context {
+    THREAD.with(|thread| {
+        thread
+            .context
+            .replace(thread.lower_contexts.borrow_mut().pop().unwrap_or_default())
+    })
+}
+
+pub fn replace_context(context: Context) {
+    THREAD.with(|thread| thread.context.set(context));
+}
+
+/// Runs `body` with this thread's queue, which it gets now if it has none.
+#[inline]
+pub fn with_lane<T>(
+    session: &'static Session,
+    body: impl FnOnce(&mut Lane) -> Result<T>,
+) -> Result<T> {
+    THREAD.with(|thread| {
+        // Host functions may not call CUDA, and neither may a signal handler that interrupts it.
+        let lane = thread
+            .lane
+            .try_borrow_mut()
+            .ok()
+            .filter(|_| !thread.in_callback.get());
+        match &mut *lane.ok_or(Status::NOT_PERMITTED)? {
+            Some(lane) => body(lane),
+            none => {
+                clean_up_at_exit();
+                body(none.insert(Lane::acquire(session)?))
+            }
+        }
+    })
+}
+
+/// Runs `body` on another queue, so that its calls are not stuck behind this thread's backlog.
+pub fn aside<T>(session: &'static Session, body: impl FnOnce() -> Result<T>) -> Result<T> {
+    let other = Lane::acquire(session)?;
+    let own = THREAD.with(|thread| thread.lane.replace(Some(other)));
+    let result = body();
+    session
+        .spare_lanes
+        .lock()
+        .extend(THREAD.with(|thread| thread.lane.replace(own)));
+    result
+}
+
+/// Takes this thread's buffers. A call made while another is being encoded gets fresh ones.
+#[inline]
+pub fn take_buffers() -> Box<Buffers> {
+    THREAD
+        .with(|thread| thread.buffers.take())
+        .unwrap_or_default()
+}
+
+#[inline]
+pub fn return_buffers(buffers: Option<Box<Buffers>>) {
+    THREAD.with(|thread| thread.buffers.set(buffers));
+}
+
+/// Takes a buffer for a launch's arguments, so that a launch allocates nothing.
+#[inline]
+pub fn take_scratch() -> Vec<u8> {
+    THREAD.with(|thread| thread.scratch.take())
+}
+
+#[inline]
+pub fn return_scratch(scratch: Vec<u8>) {
+    THREAD.with(|thread| thread.scratch.set(scratch));
+}
+
+/// Runs one of the program's host functions.
+pub fn run_callback(body: impl FnOnce()) {
+    THREAD.with(|thread| {
+        thread.in_callback.set(true);
+        body();
+        thread.in_callback.set(false);
+    });
+}
+
+#[inline]
+pub fn count_wait() {
+    THREAD.with(|thread| thread.waits.update(|waits| waits + 1));
+}
+
+pub fn waits() -> u64 {
+    THREAD.with(|thread| thread.waits.get())
+}
+
+/// A number that no other living thread has.
+pub fn id() -> usize {
+    THREAD.with(|thread| ptr::from_ref(thread).addr())
+}
