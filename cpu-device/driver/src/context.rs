@@ -42,6 +42,8 @@ pub struct Context {
     /// Set on a fault, to end the kernels that are running.
     pub cancel: AtomicBool,
     fault: AtomicU32,
+    /// Cleans up after work, apart from every stream.
+    epilogue: Arc<Queue>,
     /// What all work must follow.
     barriers: Mutex<Vec<Marker>>,
     legacy_queue: Arc<Queue>,
@@ -87,6 +89,7 @@ impl Context {
             heap: Mutex::default(),
             cancel: AtomicBool::new(false),
             fault: AtomicU32::new(0),
+            epilogue: Arc::default(),
             barriers: Mutex::default(),
             legacy_queue: Arc::default(),
             queues: Mutex::default(),
@@ -193,14 +196,12 @@ impl Context {
         }
     }
 
-    /// Ends the handle of a texture or surface, once the kernels that may name it have run.
-    pub fn retire<T>(&self, objects: &Registry<u64, T>, handle: u64) -> Result {
-        if handle == 0 {
-            return Ok(());
+    /// Has a quick job run after the work submitted so far, without waiting for that.
+    pub fn after_work(&self, job: impl FnOnce() + Send + 'static) {
+        match self.work() {
+            work if work.is_empty() => job(),
+            work => drop(self.epilogue.push(work, Box::new(job))),
         }
-        objects.get(handle)?;
-        self.drain();
-        objects.remove(handle).map(drop)
     }
 
     /// Ends a call that has waited for work: gives its output, and then its fault.
@@ -212,7 +213,8 @@ impl Context {
 
     /// Waits for the work submitted so far.
     pub fn drain(&self) {
-        self.work().iter().for_each(Marker::wait);
+        let epilogue = self.epilogue.unfinished();
+        self.work().iter().chain(&epilogue).for_each(Marker::wait);
         output::flush();
     }
 }

@@ -174,12 +174,25 @@ fn lend_thread(queue: Arc<Queue>) {
 pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) {
     // Host functions expect the stack that C gives a thread.
     let builder = thread::Builder::new().name(name.into()).stack_size(8 << 20);
+    let body = || {
+        reset_floating_point();
+        body();
+    };
     if let Err(error) = builder.spawn(body) {
         crate::output::report(format_args!(
             "cannot start a thread: {error}; raise the limit on processes or on memory"
         ));
         std::process::abort();
     }
+}
+
+/// A new thread inherits its maker's rounding and flushing modes, which must not reach kernels.
+fn reset_floating_point() {
+    unsafe extern "C" {
+        fn fesetenv(environment: *const std::ffi::c_void) -> std::ffi::c_int;
+    }
+    // SAFETY: the C libraries of Linux define `FE_DFL_ENV` as this value, and Rust assumes it.
+    unsafe { fesetenv(std::ptr::without_provenance(usize::MAX)) };
 }
 
 #[cfg(test)]

@@ -18,9 +18,48 @@ use crate::memory::space::Span;
 use crate::registry::Registry;
 
 /// Every texture object.
-pub static TEXTURES: Registry<u64, TextureObject> = Registry::new(Status::INVALID_VALUE);
+pub static TEXTURES: Objects<TextureObject> = Objects::new();
 /// Every surface object.
-pub static SURFACES: Registry<u64, SurfaceObject> = Registry::new(Status::INVALID_VALUE);
+pub static SURFACES: Objects<SurfaceObject> = Objects::new();
+
+/// Objects that kernels name by number. One that is destroyed stays for the kernels queued before.
+pub struct Objects<T> {
+    /// Those that the program may name.
+    pub live: Registry<u64, T>,
+    /// Those that kernels may name.
+    pub reachable: Registry<u64, T>,
+}
+
+impl<T: Send + Sync> Objects<T> {
+    const fn new() -> Self {
+        Self {
+            live: Registry::new(Status::INVALID_VALUE),
+            reachable: Registry::new(Status::INVALID_VALUE),
+        }
+    }
+
+    /// Adds an object under a new number.
+    pub fn add(&self, object: T) -> u64 {
+        let object = Arc::new(object);
+        let number = self.reachable.add(object.clone());
+        self.live.insert(number, object);
+        number
+    }
+
+    /// Destroys an object of a context. Zero names none.
+    pub fn destroy(&'static self, number: u64, context: &Context) -> Result {
+        if number != 0 {
+            self.live.remove(number)?;
+            context.after_work(move || drop(self.reachable.remove(number)));
+        }
+        Ok(())
+    }
+
+    fn remove_if(&self, doomed: impl Fn(&T) -> bool) {
+        self.live.remove_if(&doomed);
+        self.reachable.remove_if(&doomed);
+    }
+}
 
 /// A texture object.
 pub struct TextureObject {

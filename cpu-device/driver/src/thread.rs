@@ -5,6 +5,7 @@ use std::mem::ManuallyDrop;
 
 use margay_abi as abi;
 
+use crate::graph::capture;
 use crate::process;
 use crate::stream::STREAMS;
 
@@ -35,7 +36,9 @@ impl Drop for Cleanup {
             let state = STATE.with(|state| state.replace(ThreadState::NEW));
             for (_, stream) in state.default_streams {
                 // It is gone already if its context is.
-                let _ = STREAMS.remove(stream);
+                let _ = STREAMS
+                    .remove(stream)
+                    .inspect(|stream| capture::release_stream(stream));
             }
         }
     }

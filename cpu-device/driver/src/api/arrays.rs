@@ -152,19 +152,21 @@ pub fn cuTexObjectCreate(
 }
 
 pub fn cuTexObjectDestroy(texture: u64) -> Result {
-    context::current()?.retire(&TEXTURES, texture)
+    TEXTURES.destroy(texture, &*context::current()?)
 }
 
 pub fn cuTexObjectGetResourceDesc(resource: Out<ResourceDesc>, texture: u64) -> Result {
-    resource.set(context::current().and(TEXTURES.get(texture))?.resource)
+    resource.set(context::current().and(TEXTURES.live.get(texture))?.resource)
 }
 
 pub fn cuTexObjectGetTextureDesc(sampling: Out<TextureDesc>, texture: u64) -> Result {
-    sampling.set(context::current().and(TEXTURES.get(texture))?.sampling)
+    sampling.set(context::current().and(TEXTURES.live.get(texture))?.sampling)
 }
 
 pub fn cuTexObjectGetResourceViewDesc(view: Out<ResourceViewDesc>, texture: u64) -> Result {
-    view.set(given(context::current().and(TEXTURES.get(texture))?.view)?)
+    view.set(given(
+        context::current().and(TEXTURES.live.get(texture))?.view,
+    )?)
 }
 
 pub fn cuSurfObjectCreate(created: Out<u64>, resource: Option<&ResourceDesc>) -> Result {
@@ -176,9 +178,9 @@ pub fn cuSurfObjectCreate(created: Out<u64>, resource: Option<&ResourceDesc>) ->
 }
 
 pub fn cuSurfObjectDestroy(surface: u64) -> Result {
-    context::current()?.retire(&SURFACES, surface)
+    SURFACES.destroy(surface, &*context::current()?)
 }
 
 pub fn cuSurfObjectGetResourceDesc(resource: Out<ResourceDesc>, surface: u64) -> Result {
-    resource.set(context::current().and(SURFACES.get(surface))?.resource)
+    resource.set(context::current().and(SURFACES.live.get(surface))?.resource)
 }

@@ -10,7 +10,7 @@ use super::modules::{UNNAMED, enumerate, read_image, symbol};
 use crate::check::{convert, ensure, given, valid};
 use crate::code::jit::{self, Options};
 use crate::code::library::{self, KERNELS, LIBRARIES};
-use crate::{caller, context, device, output};
+use crate::{caller, context, device};
 
 fn load(
     library: Out<Library>,
@@ -122,16 +122,14 @@ pub fn cuLibraryGetManaged(
     cuLibraryGetGlobal(address, len, library, name)
 }
 
+/// Unified functions need compute capability 9.0, so no program that loads here has one.
 pub fn cuLibraryGetUnifiedFunction(
     _address: Out<u64>,
     library: Library,
     _name: Option<&CStr>,
 ) -> Result {
     LIBRARIES.get(library)?;
-    Err(output::unsupported(
-        "cuLibraryGetUnifiedFunction",
-        "it needs compute capability 9.0",
-    ))
+    Err(Status::NOT_FOUND)
 }
 
 pub fn cuKernelGetFunction(function: Out<Function>, kernel: Kernel) -> Result {

@@ -106,7 +106,7 @@ pub fn cuMemPoolDestroy(pool: MemPool) -> Result {
 }
 
 pub fn cuMemPoolTrimTo(pool: MemPool, keep: usize) -> Result {
-    POOLS.get(pool)?.trim_to(keep as u64);
+    POOLS.get(pool)?.trim_to(keep);
     Ok(())
 }
 

@@ -183,8 +183,11 @@ impl Link {
     pub fn add(&mut self, name: &str, image: &[u8]) -> Result {
         let units = self.options.report(|| {
             let units = units(name, text_of(image)?);
-            units.iter().copied().try_for_each(Program::check_syntax)?;
-            Ok(units)
+            match Program::link(&units) {
+                // Another input may yet define the symbols that this one lacks.
+                Err(error) if error.kind != LoadErrorKind::Link => Err(error.into()),
+                _ => Ok(units),
+            }
         })?;
         for unit in units {
             let name = unit.name.replace(char::is_control, "?");

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::{FUNCTIONS, Function, Module, Settings, c_name};
 use crate::context::Context;
 use crate::device::Device;
-use crate::memory::space::Listed;
+use crate::memory::space::{Kind, Listed};
 use crate::registry::{Registry, new_handle};
 
 /// Every library.
@@ -29,8 +29,8 @@ pub struct Library {
     pub kernels: Vec<abi::Kernel>,
     /// Its modules, by the id of their context.
     modules: Mutex<BTreeMap<u64, Arc<Module>>>,
-    /// The variables of its first module, of which the managed ones serve every context.
-    first_variables: OnceLock<Vec<Arc<Listed>>>,
+    /// The managed variables of its first module, by index, which serve every context.
+    managed: OnceLock<BTreeMap<usize, Arc<Listed>>>,
     /// By the index of a kernel and the ordinal of a device.
     settings: Mutex<BTreeMap<(usize, abi::Device), SharedSettings>>,
 }
@@ -48,7 +48,7 @@ impl Library {
                 kernels: program.kernels().iter().map(|_| new_handle()).collect(),
                 program,
                 modules: Mutex::default(),
-                first_variables: OnceLock::new(),
+                managed: OnceLock::new(),
                 settings: Mutex::default(),
             },
         );
@@ -73,8 +73,9 @@ impl Library {
             return Ok(module.clone());
         }
         let module = Module::load(context, &self.program, Some(self))?;
-        self.first_variables
-            .get_or_init(|| module.variables.clone());
+        let variables = module.variables.iter().cloned().enumerate();
+        let managed = variables.filter(|(_, variable)| matches!(variable.0.kind, Kind::Managed(_)));
+        self.managed.get_or_init(|| managed.collect());
         modules.insert(context.id, module.clone());
         Ok(module)
     }
@@ -96,8 +97,8 @@ impl Library {
             .clone()
     }
 
-    pub(super) fn managed_variables(&self) -> Option<&[Arc<Listed>]> {
-        self.first_variables.get().map(Vec::as_slice)
+    pub(super) fn managed_variables(&self) -> Option<&BTreeMap<usize, Arc<Listed>>> {
+        self.managed.get()
     }
 
     pub(super) fn forget(&self, context: &Context) {

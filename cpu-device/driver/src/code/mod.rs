@@ -45,7 +45,7 @@ impl Module {
     ) -> Result<Arc<Self>> {
         let sibling = library.and_then(library::Library::managed_variables);
         let place = |(index, variable): (usize, &Variable)| match (variable.kind, &sibling) {
-            (VariableKind::Managed, Some(shared)) => Ok(shared[index].clone()),
+            (VariableKind::Managed, Some(shared)) => Ok(shared[&index].clone()),
             _ => place_variable(variable, context, library.is_some()),
         };
         let variables: Vec<_> = program

@@ -253,14 +253,20 @@ impl Pool {
             .or_insert_with(|| self.clone());
     }
 
-    /// Releases unused blocks while it can keep `keep` bytes, and says whether more are to come.
-    pub fn trim_to(&self, keep: u64) -> bool {
+    /// Releases unused blocks for as long as that leaves it `keep` bytes.
+    pub fn trim_to(&self, keep: usize) {
+        self.trim(|reserved, block| reserved - block >= keep);
+    }
+
+    /// Releases the unused blocks that `is_excess` picks, given the bytes reserved and those of
+    /// the block. Says whether it has picked any that are still in use.
+    fn trim(&self, is_excess: impl Fn(usize, usize) -> bool) -> bool {
         let State {
             spare, reserved, ..
         } = &mut *self.state.lock();
         let mut more = false;
         spare.retain(|(block, free)| {
-            let is_excess = (reserved.current - block.reach) as u64 >= keep;
+            let is_excess = is_excess(reserved.current, block.reach);
             let is_unused = free.as_ref().is_none_or(Marker::is_reached);
             more |= is_excess && !is_unused;
             if is_excess && is_unused {
@@ -361,7 +367,7 @@ pub fn export_pointer(block: &Block) -> Result<ExportedPointer> {
 pub fn trim_to_thresholds() {
     OVERFULL.lock().retain(|_, pool| {
         let threshold = pool.state.lock().threshold;
-        pool.trim_to(threshold)
+        pool.trim(|reserved, _| reserved as u64 > threshold)
     });
 }
 

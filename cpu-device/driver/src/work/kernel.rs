@@ -194,6 +194,7 @@ unsafe impl Environment for Surroundings<'_> {
 
     fn texture(&self, handle: u64) -> Option<Arc<Texture>> {
         let object = TEXTURES
+            .reachable
             .get(handle)
             .ok()
             .filter(|object| object.context == self.context.id)?;
@@ -203,6 +204,7 @@ unsafe impl Environment for Surroundings<'_> {
 
     fn surface(&self, handle: u64) -> Option<Image> {
         let object = SURFACES
+            .reachable
             .get(handle)
             .ok()
             .filter(|object| object.context == self.context.id)?;
