@@ -5,5 +5,4 @@ use margay_cudart_table::emit;
 fn main() {
     margay_table::generate("exports.rs", emit::exports);
     margay_table::generate("cu.rs", emit::safe_driver);
-    margay_table::generate("signatures.rs", emit::signatures);
 }

@@ -1,10 +1,10 @@
 //! The runtime's many forms of copy, as the driver's one general form.
 
 use margay_abi::*;
+use margay_cudart_abi::codes::{INVALID_MEMCPY_DIRECTION, INVALID_PITCH_VALUE};
+use margay_cudart_abi::*;
 
-use crate::errors::{INVALID_MEMCPY_DIRECTION, INVALID_PITCH_VALUE};
-use crate::types::*;
-use crate::{cu, registry};
+use crate::{cu, log, registry};
 
 /// When a copy or memset runs.
 #[derive(Clone, Copy)]
@@ -91,20 +91,6 @@ impl Side {
             return Err(INVALID_PITCH_VALUE);
         }
         Ok(side)
-    }
-}
-
-impl CopyKind {
-    /// The memory that the destination and the source are in.
-    pub fn memories(self) -> Result<[MemoryType; 2]> {
-        Ok(match self {
-            Self::HostToHost => [MemoryType::HOST; 2],
-            Self::HostToDevice => [MemoryType::DEVICE, MemoryType::HOST],
-            Self::DeviceToHost => [MemoryType::HOST, MemoryType::DEVICE],
-            Self::DeviceToDevice => [MemoryType::DEVICE; 2],
-            Self::Default => [MemoryType::UNIFIED; 2],
-            _ => return Err(INVALID_MEMCPY_DIRECTION),
-        })
     }
 }
 
@@ -258,7 +244,7 @@ pub fn array_info(array: Array) -> Result<(Array3DDescriptor, ChannelFormat)> {
 fn unit_len(arrays: [Array; 2]) -> Result<usize> {
     let mut unit = None;
     for array in arrays.into_iter().filter(|array| !array.is_null()) {
-        let len = array_info(array)?.1.element_len()?;
+        let len = element_len(array_info(array)?.1)?;
         if unit.replace(len).is_some_and(|other| other != len) {
             return Err(Status::INVALID_VALUE);
         }
@@ -266,90 +252,96 @@ fn unit_len(arrays: [Array; 2]) -> Result<usize> {
     Ok(unit.unwrap_or(1))
 }
 
-impl Copy3D {
-    /// The copy in the driver's form.
-    pub fn to_driver(self) -> Result<Memcpy3D> {
-        let unit = unit_len([self.source.array, self.destination.array])?;
-        let in_bytes = |count: usize| count.checked_mul(unit).ok_or(Status::INVALID_VALUE);
-        let extent = Extent {
-            width: in_bytes(self.extent.width)?,
-            ..self.extent
-        };
-        let is_empty = extent.width == 0 || extent.height == 0 || extent.depth == 0;
-        let side = |mut operand: Operand| {
-            if !is_empty && operand.array.is_null() == (operand.linear.address == 0) {
-                return Err(Status::INVALID_VALUE);
-            }
-            if !operand.array.is_null() {
-                operand.position.x = in_bytes(operand.position.x)?;
-            }
-            Ok(Side(operand))
-        };
-        describe(
-            side(self.destination)?,
-            side(self.source)?,
-            extent,
-            self.kind,
-        )
-    }
+/// A 3D copy in the driver's form.
+pub fn to_driver(copy: &Copy3D) -> Result<Memcpy3D> {
+    let unit = unit_len([copy.source.array, copy.destination.array])?;
+    let in_bytes = |count: usize| count.checked_mul(unit).ok_or(Status::INVALID_VALUE);
+    let extent = Extent {
+        width: in_bytes(copy.extent.width)?,
+        ..copy.extent
+    };
+    let is_empty = extent.width == 0 || extent.height == 0 || extent.depth == 0;
+    let side = |mut operand: Operand| {
+        if !is_empty && operand.array.is_null() == (operand.linear.address == 0) {
+            return Err(Status::INVALID_VALUE);
+        }
+        if !operand.array.is_null() {
+            operand.position.x = in_bytes(operand.position.x)?;
+        }
+        Ok(Side(operand))
+    };
+    describe(
+        side(copy.destination)?,
+        side(copy.source)?,
+        extent,
+        copy.kind,
+    )
+}
 
-    /// The driver's copy in the runtime's form.
-    pub fn from_driver(copy: &Memcpy3D) -> Result<Self> {
-        let array = |side: &CopySide| match side.memory {
-            MemoryType::ARRAY => side.array,
-            _ => Array::NULL,
+/// The driver's copy in the runtime's form.
+pub fn from_driver(copy: &Memcpy3D) -> Result<Copy3D> {
+    let array = |side: &CopySide| match side.memory {
+        MemoryType::ARRAY => side.array,
+        _ => Array::NULL,
+    };
+    let unit = unit_len([array(&copy.source), array(&copy.destination)])?;
+    let operand = |side: &CopySide| {
+        let &CopySide {
+            x,
+            y,
+            z,
+            pitch,
+            height,
+            ..
+        } = side;
+        let address = match side.memory {
+            MemoryType::ARRAY => {
+                return Operand {
+                    array: side.array,
+                    position: Position { x: x / unit, y, z },
+                    linear: PitchedPtr::default(),
+                };
+            }
+            MemoryType::HOST => side.host.address(),
+            _ => side.device,
         };
-        let unit = unit_len([array(&copy.source), array(&copy.destination)])?;
-        let operand = |side: &CopySide| {
-            let &CopySide {
-                x,
-                y,
-                z,
-                pitch,
-                height,
-                ..
-            } = side;
-            let address = match side.memory {
-                MemoryType::ARRAY => {
-                    return Side::array(side.array, x / unit, y).map(|Side(mut operand)| {
-                        operand.position.z = z;
-                        operand
-                    });
-                }
-                MemoryType::HOST => side.host.address(),
-                _ => side.device,
-            };
-            let linear = PitchedPtr {
-                address,
-                pitch,
-                width: pitch,
-                height,
-            };
-            Ok(Operand {
-                array: Array::NULL,
-                position: Position { x, y, z },
-                linear,
-            })
+        let linear = PitchedPtr {
+            address,
+            pitch,
+            width: pitch,
+            height,
         };
-        let kind = match (copy.source.memory, copy.destination.memory) {
-            (MemoryType::UNIFIED, _) | (_, MemoryType::UNIFIED) => CopyKind::Default,
-            (MemoryType::HOST, MemoryType::HOST) => CopyKind::HostToHost,
-            (MemoryType::HOST, _) => CopyKind::HostToDevice,
-            (_, MemoryType::HOST) => CopyKind::DeviceToHost,
-            _ => CopyKind::DeviceToDevice,
-        };
-        Ok(Self {
-            source: operand(&copy.source)?,
-            destination: operand(&copy.destination)?,
-            extent: Extent {
-                width: copy.width / unit,
-                height: copy.height,
-                depth: copy.depth,
-            },
-            kind,
-            padding: 0,
-        })
-    }
+        Operand {
+            array: Array::NULL,
+            position: Position { x, y, z },
+            linear,
+        }
+    };
+    let kind = match (copy.source.memory, copy.destination.memory) {
+        (MemoryType::UNIFIED, _) | (_, MemoryType::UNIFIED) => CopyKind::Default,
+        (MemoryType::HOST, MemoryType::HOST) => CopyKind::HostToHost,
+        (MemoryType::HOST, _) => CopyKind::HostToDevice,
+        (_, MemoryType::HOST) => CopyKind::DeviceToHost,
+        _ => CopyKind::DeviceToDevice,
+    };
+    Ok(Copy3D {
+        source: operand(&copy.source),
+        destination: operand(&copy.destination),
+        extent: Extent {
+            width: copy.width / unit,
+            height: copy.height,
+            depth: copy.depth,
+        },
+        kind,
+        padding: 0,
+    })
+}
+
+fn element_len(channels: ChannelFormat) -> Result<usize> {
+    channels.element_len().ok_or_else(|| {
+        let what = "a copy that counts the elements of a planar or compressed array";
+        log::unsupported(what, "they have no size; use cudaMemcpy2DToArray")
+    })
 }
 
 /// A run of bytes in linear memory, or in an array, where it wraps from row to row.
@@ -367,7 +359,7 @@ impl Run {
     /// The `len` bytes of an array that start `x` bytes along row `y`.
     pub fn in_array(array: Array, x: usize, y: usize, len: usize) -> Result<Self> {
         let (shape, channels) = array_info(array)?;
-        let row_len = shape.width * channels.element_len()?;
+        let row_len = shape.width * element_len(channels)?;
         let height = shape.height.max(1);
         if x >= row_len || y >= height || len > (height - y) * row_len - x {
             return Err(Status::INVALID_VALUE);

@@ -12,8 +12,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use margay_abi::*;
+use margay_cudart_abi::codes::INSUFFICIENT_DRIVER;
 
-use crate::errors::INSUFFICIENT_DRIVER;
 use crate::log;
 
 /// Libraries, by which kernels are loaded, came with CUDA 12.0.

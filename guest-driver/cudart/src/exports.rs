@@ -8,9 +8,9 @@
 use std::ffi::c_char;
 
 use margay_abi::*;
+use margay_cudart_abi::*;
 
 use crate::registry::{self, ImageId, Kind};
-use crate::types::*;
 use crate::{api, context, cu, errors, log};
 
 #[allow(unused_unsafe, clippy::redundant_closure, reason = "generated")]

@@ -5,11 +5,10 @@
 //!
 //! The runtime adds little to the driver: a context that appears when a thread first needs one
 //! ([`context`]), kernels and variables named by their host addresses ([`registry`]), a last error
-//! ([`errors`]), and structures of its own ([`types`]). Its handles, and its error codes wherever
+//! ([`errors`]), and structures of its own ([`margay_cudart_abi`]). Its handles, and its error codes wherever
 //! the driver has one, are the driver's.
 
 mod api;
-mod channels;
 mod context;
 mod copy;
 mod cu;
@@ -18,7 +17,6 @@ mod exports;
 mod log;
 mod properties;
 mod registry;
-mod types;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

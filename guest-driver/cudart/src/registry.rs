@@ -13,9 +13,9 @@ use std::sync::{
 };
 
 use margay_abi::*;
+use margay_cudart_abi::codes::{INVALID_DEVICE_FUNCTION, INVALID_SYMBOL};
 
 use crate::context::{self, PerContext};
-use crate::errors::{INVALID_DEVICE_FUNCTION, INVALID_SYMBOL};
 use crate::{cu, lock, log};
 
 /// The handle of a registered image.

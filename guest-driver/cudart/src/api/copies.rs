@@ -1,12 +1,13 @@
 //! Copies.
 
 use margay_abi::*;
+use margay_cudart_abi::codes::INVALID_PITCH_VALUE;
+use margay_cudart_abi::*;
 
 use crate::context::primary;
 use crate::copy::{self, Linear, Order, Run, Side};
 use crate::cu;
-use crate::errors::{INVALID_PITCH_VALUE, required};
-use crate::types::*;
+use crate::errors::required;
 
 /// Defines a copy's plain function, and its `Async` one if it has one, around one body.
 macro_rules! copies {
@@ -83,7 +84,7 @@ copies! {
     }
 
     cudaMemcpy3D, cudaMemcpy3DAsync: (copy: Option<&Copy3D>) |order| {
-        copy::run(&required(copy)?.to_driver()?, order)
+        copy::run(&copy::to_driver(required(copy)?)?, order)
     }
 
     cudaMemcpy3DPeer, cudaMemcpy3DPeerAsync: (copy: Option<&PeerCopy3D>) |order| {
@@ -122,7 +123,7 @@ fn box_between_peers(peers: &PeerCopy3D, order: Order) -> Result {
         kind: CopyKind::DeviceToDevice,
         padding: 0,
     };
-    let mut copy = local.to_driver()?;
+    let mut copy = copy::to_driver(&local)?;
     copy.source.context = primary(peers.source_device)?;
     copy.destination.context = primary(peers.destination_device)?;
     match order {

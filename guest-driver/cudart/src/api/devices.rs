@@ -5,9 +5,9 @@ use std::ffi::CStr;
 use margay_abi::flags::context::{KNOWN, MAP_HOST, SCHED_MASK};
 use margay_abi::flags::proc_address::PER_THREAD_DEFAULT_STREAM;
 use margay_abi::*;
+use margay_cudart_abi::*;
 
 use crate::errors::required;
-use crate::types::*;
 use crate::{context, cu, properties};
 
 const VERSION_12: i32 = 12_090;

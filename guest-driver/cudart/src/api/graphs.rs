@@ -1,10 +1,10 @@
 //! The graph nodes whose parameters differ from the driver's: kernels, copies and memsets.
 
 use margay_abi::*;
+use margay_cudart_abi::*;
 
-use crate::copy::Linear;
+use crate::copy::{self, Linear};
 use crate::errors::required;
-use crate::types::*;
 use crate::{context, cu, registry};
 
 /// The runtime's kernel node has the layout of the driver's first one, with an entry for a function.
@@ -83,7 +83,7 @@ macro_rules! copy_nodes {
 copy_nodes! {
     cudaGraphAddMemcpyNode, cudaGraphMemcpyNodeSetParams, cudaGraphExecMemcpyNodeSetParams
     (copy: Option<&Copy3D>) {
-        required(copy)?.to_driver()
+        copy::to_driver(required(copy)?)
     }
 
     cudaGraphAddMemcpyNode1D, cudaGraphMemcpyNodeSetParams1D, cudaGraphExecMemcpyNodeSetParams1D
@@ -108,7 +108,7 @@ copy_nodes! {
 
 pub fn cudaGraphMemcpyNodeGetParams(node: GraphNode, copy: Out<Copy3D>) -> Result {
     let drivers = cu::get(|drivers| cu::cuGraphMemcpyNodeGetParams(node, drivers))?;
-    copy.set(Copy3D::from_driver(&drivers)?)
+    copy.set(copy::from_driver(&drivers)?)
 }
 
 pub fn cudaGraphAddMemsetNode(
@@ -136,7 +136,7 @@ fn any_node(mut node: NodeParams) -> Result<NodeParams> {
         NodeType::KERNEL => node.params = Union::new(kernel_node(Some(&node.params.member()))?),
         NodeType::MEMCPY => {
             let CopyNode { flags, copy, .. } = node.params.member();
-            let copy = copy.to_driver()?;
+            let copy = copy::to_driver(&copy)?;
             node.params = Union::new(MemcpyNodeParams {
                 flags,
                 reserved: 0,

@@ -3,9 +3,10 @@
 use std::cell::Cell;
 
 use margay_abi::*;
+use margay_cudart_abi::codes::{INVALID_CONFIGURATION, MISSING_CONFIGURATION};
+use margay_cudart_abi::*;
 
-use crate::errors::{INVALID_CONFIGURATION, MISSING_CONFIGURATION, required};
-use crate::types::*;
+use crate::errors::required;
 use crate::{context, cu, registry};
 
 /// How deep launches may nest, in each other's arguments.
@@ -57,24 +58,6 @@ pub fn __cudaPopCallConfiguration(
 /// launch does the loading and reports what goes wrong.
 pub fn __cudaGetKernel(handle: Out<HostPtr>, entry: HostPtr) -> Result {
     handle.set(entry)
-}
-
-impl Launch {
-    fn to_driver(self) -> Result<LaunchConfig> {
-        Ok(LaunchConfig {
-            grid_x: self.grid.x,
-            grid_y: self.grid.y,
-            grid_z: self.grid.z,
-            block_x: self.block.x,
-            block_y: self.block.y,
-            block_z: self.block.z,
-            shared_bytes: narrow(self.shared_bytes)?,
-            stream: self.stream,
-            attributes: self.attributes,
-            attribute_count: self.attribute_count,
-            ..LaunchConfig::default()
-        })
-    }
 }
 
 fn narrow(shared_bytes: usize) -> Result<u32> {

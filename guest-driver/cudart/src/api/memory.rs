@@ -1,8 +1,8 @@
 //! Allocations. Unlike the driver, the runtime allocates nothing as null, and frees null.
 
 use margay_abi::*;
+use margay_cudart_abi::*;
 
-use crate::types::*;
 use crate::{cu, registry};
 
 pub fn cudaMalloc(address: Out<DevicePtr>, len: usize) -> Result {

@@ -1,10 +1,10 @@
 //! Memsets.
 
 use margay_abi::{DevicePtr, Result, Status, Stream};
+use margay_cudart_abi::{Extent, PitchedPtr};
 
 use crate::copy::Order;
 use crate::cu;
-use crate::types::{Extent, PitchedPtr};
 
 fn fill_rows(
     start: DevicePtr,

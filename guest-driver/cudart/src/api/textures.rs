@@ -1,12 +1,12 @@
 //! Arrays, textures and surfaces.
 
-use margay_abi::flags::texture::*;
 use margay_abi::*;
+use margay_cudart_abi::codes::INVALID_FILTER_SETTING;
+use margay_cudart_abi::*;
 
 use crate::copy::array_info;
 use crate::cu;
-use crate::errors::{INVALID_FILTER_SETTING, required};
-use crate::types::*;
+use crate::errors::required;
 
 fn shape(
     channels: Option<&ChannelFormat>,
@@ -105,163 +105,19 @@ pub fn cudaArrayGetInfo(
     Ok(())
 }
 
-impl Resource {
-    fn to_driver(self) -> Result<ResourceDesc> {
-        let resource = match self.kind {
-            ResourceType::ARRAY | ResourceType::MIPMAPPED_ARRAY => {
-                Union::new(self.resource.member::<u64>())
-            }
-            ResourceType::LINEAR => {
-                let LinearMemory {
-                    address,
-                    channels,
-                    len,
-                    ..
-                } = self.resource.member();
-                let (format, channels) = channels.to_driver()?;
-                Union::new(LinearResource {
-                    address,
-                    format,
-                    channels,
-                    len,
-                })
-            }
-            ResourceType::PITCH2D => {
-                let PitchedMemory {
-                    address,
-                    channels,
-                    width,
-                    height,
-                    pitch,
-                    ..
-                } = self.resource.member();
-                let (format, channels) = channels.to_driver()?;
-                Union::new(PitchedResource {
-                    address,
-                    format,
-                    channels,
-                    width,
-                    height,
-                    pitch,
-                })
-            }
-            _ => return Err(Status::INVALID_VALUE),
-        };
-        Ok(ResourceDesc {
-            kind: self.kind,
-            resource,
-            ..ResourceDesc::default()
-        })
-    }
-
-    fn from_driver(drivers: ResourceDesc) -> Result<Self> {
-        let padding = 0;
-        let resource = match drivers.kind {
-            ResourceType::LINEAR => {
-                let LinearResource {
-                    address,
-                    format,
-                    channels,
-                    len,
-                } = drivers.resource.member();
-                let channels = ChannelFormat::from_driver(format, channels)?;
-                Union::new(LinearMemory {
-                    address,
-                    channels,
-                    padding,
-                    len,
-                })
-            }
-            ResourceType::PITCH2D => {
-                let PitchedResource {
-                    address,
-                    format,
-                    channels,
-                    width,
-                    height,
-                    pitch,
-                } = drivers.resource.member();
-                let channels = ChannelFormat::from_driver(format, channels)?;
-                Union::new(PitchedMemory {
-                    address,
-                    channels,
-                    padding,
-                    width,
-                    height,
-                    pitch,
-                })
-            }
-            _ => Union::new(drivers.resource.member::<u64>()),
-        };
-        Ok(Self {
-            kind: drivers.kind,
-            padding,
-            resource,
-        })
-    }
-
-    /// The format of the elements that a filter would blend. Linear memory is never filtered.
-    fn filtered_format(self) -> Result<Option<ChannelFormat>> {
-        let array = match self.kind {
-            ResourceType::ARRAY => self.resource.member(),
-            ResourceType::MIPMAPPED_ARRAY => {
-                cu::get(|level| cu::cuMipmappedArrayGetLevel(level, self.resource.member(), 0))?
-            }
-            ResourceType::PITCH2D => {
-                return Ok(Some(self.resource.member::<PitchedMemory>().channels));
-            }
-            _ => return Ok(None),
-        };
-        Ok(Some(array_info(array)?.1))
-    }
-}
-
-impl Sampling {
-    fn to_driver(self) -> TextureDesc {
-        let flag = |is_set: bool, flag: u32| if is_set { flag } else { 0 };
-        TextureDesc {
-            address_mode: self.address_mode,
-            filter_mode: self.filter_mode,
-            flags: flag(self.read_mode == ReadMode::ElementType, READ_AS_INTEGER)
-                | flag(self.normalized_coordinates != 0, NORMALIZED_COORDINATES)
-                | flag(self.srgb != 0, SRGB)
-                | flag(
-                    self.disable_trilinear_optimization != 0,
-                    DISABLE_TRILINEAR_OPTIMIZATION,
-                )
-                | flag(self.seamless_cubemap != 0, SEAMLESS_CUBEMAP),
-            max_anisotropy: self.max_anisotropy,
-            mipmap_filter_mode: self.mipmap_filter_mode,
-            mipmap_level_bias: self.mipmap_level_bias,
-            min_mipmap_level: self.min_mipmap_level,
-            max_mipmap_level: self.max_mipmap_level,
-            border_color: self.border_color,
-            ..TextureDesc::default()
+/// The format of the elements that a filter would blend. Linear memory is never filtered.
+fn filtered_format(resource: &Resource) -> Result<Option<ChannelFormat>> {
+    let array = match resource.kind {
+        ResourceType::ARRAY => resource.resource.member(),
+        ResourceType::MIPMAPPED_ARRAY => {
+            cu::get(|level| cu::cuMipmappedArrayGetLevel(level, resource.resource.member(), 0))?
         }
-    }
-
-    fn from_driver(drivers: TextureDesc) -> Self {
-        let has = |flag: u32| drivers.flags & flag != 0;
-        Self {
-            address_mode: drivers.address_mode,
-            filter_mode: drivers.filter_mode,
-            read_mode: if has(READ_AS_INTEGER) {
-                ReadMode::ElementType
-            } else {
-                ReadMode::NormalizedFloat
-            },
-            srgb: has(SRGB).into(),
-            border_color: drivers.border_color,
-            normalized_coordinates: has(NORMALIZED_COORDINATES).into(),
-            max_anisotropy: drivers.max_anisotropy,
-            mipmap_filter_mode: drivers.mipmap_filter_mode,
-            mipmap_level_bias: drivers.mipmap_level_bias,
-            min_mipmap_level: drivers.min_mipmap_level,
-            max_mipmap_level: drivers.max_mipmap_level,
-            disable_trilinear_optimization: has(DISABLE_TRILINEAR_OPTIMIZATION).into(),
-            seamless_cubemap: has(SEAMLESS_CUBEMAP).into(),
+        ResourceType::PITCH2D => {
+            return Ok(Some(resource.resource.member::<PitchedMemory>().channels));
         }
-    }
+        _ => return Ok(None),
+    };
+    Ok(Some(array_info(array)?.1))
 }
 
 pub fn cudaCreateTextureObject(
@@ -275,9 +131,7 @@ pub fn cudaCreateTextureObject(
     let keeps_format = view.is_none_or(|view| view.format == ViewFormat::NONE);
     if (sampling.filter_mode, sampling.read_mode) == (FilterMode::LINEAR, ReadMode::ElementType)
         && keeps_format
-        && resource
-            .filtered_format()?
-            .is_some_and(ChannelFormat::is_integer)
+        && filtered_format(resource)?.is_some_and(ChannelFormat::is_integer)
     {
         return Err(INVALID_FILTER_SETTING);
     }

@@ -164,24 +164,3 @@ fn raw_value(param: &Param) -> String {
         }
     }
 }
-
-/// The sizes of each function's parameters, for comparing with NVIDIA's headers.
-pub fn signatures(_driver: &[Entry]) -> String {
-    let declared = functions().into_iter().filter(|function| {
-        !matches!(function.entry.service, Service::Unsupported(..))
-            && function.name.starts_with("cuda")
-    });
-    let rows = join(declared, "\n", |function| {
-        let params = join(function.entry.c_params(), ", ", |param| {
-            let size = format!("size_of::<{}>()", param.type_name);
-            match param.mode {
-                Mode::Value => format!("Passed::Value({size})"),
-                Mode::Str => "Passed::Read(1)".to_owned(),
-                Mode::In => format!("Passed::Read({size})"),
-                _ => format!("Passed::Written({size})"),
-            }
-        });
-        format!("({:?}, {:?}, &[{params}]),", function.name, function.major)
-    });
-    format!("&[{rows}]")
-}

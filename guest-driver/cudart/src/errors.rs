@@ -1,27 +1,12 @@
 //! Error codes, their names, and each thread's last error.
 
-#[allow(dead_code, reason = "most codes are only looked up by number")]
-pub mod codes;
-
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
 use std::sync::LazyLock;
 
 use margay_abi::{Result, Status};
-
-use codes::Code;
-
-// The codes that the driver lacks.
-pub const INSUFFICIENT_DRIVER: Status = Status(Code::InsufficientDriver.0);
-pub const INVALID_CHANNEL_DESCRIPTOR: Status = Status(Code::InvalidChannelDescriptor.0);
-pub const INVALID_CONFIGURATION: Status = Status(Code::InvalidConfiguration.0);
-pub const INVALID_DEVICE_FUNCTION: Status = Status(Code::InvalidDeviceFunction.0);
-pub const INVALID_FILTER_SETTING: Status = Status(Code::InvalidFilterSetting.0);
-pub const INVALID_MEMCPY_DIRECTION: Status = Status(Code::InvalidMemcpyDirection.0);
-pub const INVALID_PITCH_VALUE: Status = Status(Code::InvalidPitchValue.0);
-pub const INVALID_SYMBOL: Status = Status(Code::InvalidSymbol.0);
-pub const MISSING_CONFIGURATION: Status = Status(Code::MissingConfiguration.0);
+use margay_cudart_abi::codes::Code;
 
 thread_local! {
     static LAST: Cell<Status> = const { Cell::new(Status::SUCCESS) };

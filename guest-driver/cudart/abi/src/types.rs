@@ -1,10 +1,5 @@
 //! The runtime's C types, where the driver has none with the same layout.
 
-#![allow(
-    dead_code,
-    reason = "the macros' records are for the comparison with NVIDIA's headers"
-)]
-
 use margay_abi::*;
 
 c_enums! {

@@ -1,6 +1,8 @@
 //! The runtime's error codes.
 
-margay_abi::c_enums! {
+use margay_abi::{Status, c_enums};
+
+c_enums! {
     /// A code as the runtime names it. Where the driver has the same number, it means the same.
     Code = "cudaError_t", "cudaError" {
         InvalidValue = 1,
@@ -137,4 +139,23 @@ margay_abi::c_enums! {
         Unknown = 999,
         ApiFailureBase = 10000,
     }
+}
+
+macro_rules! statuses {
+    ($($name:ident = $code:ident,)*) => {$(
+        #[doc = concat!("`cudaError", stringify!($code), "`, which the driver lacks.")]
+        pub const $name: Status = Status(Code::$code.0);
+    )*};
+}
+
+statuses! {
+    INSUFFICIENT_DRIVER = InsufficientDriver,
+    INVALID_CHANNEL_DESCRIPTOR = InvalidChannelDescriptor,
+    INVALID_CONFIGURATION = InvalidConfiguration,
+    INVALID_DEVICE_FUNCTION = InvalidDeviceFunction,
+    INVALID_FILTER_SETTING = InvalidFilterSetting,
+    INVALID_MEMCPY_DIRECTION = InvalidMemcpyDirection,
+    INVALID_PITCH_VALUE = InvalidPitchValue,
+    INVALID_SYMBOL = InvalidSymbol,
+    MISSING_CONFIGURATION = MissingConfiguration,
 }

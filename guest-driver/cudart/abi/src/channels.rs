@@ -2,8 +2,7 @@
 
 use margay_abi::{ArrayFormat, Result};
 
-use crate::errors::INVALID_CHANNEL_DESCRIPTOR;
-use crate::log;
+use crate::codes::INVALID_CHANNEL_DESCRIPTOR;
 use crate::types::{ChannelFormat, ChannelKind};
 
 /// The formats that can have 1, 2 or 4 channels, with the bits in each.
@@ -91,16 +90,11 @@ impl ChannelFormat {
             .ok_or(INVALID_CHANNEL_DESCRIPTOR)
     }
 
-    /// The bytes in an element.
-    pub fn element_len(self) -> Result<usize> {
-        if ENCODED.iter().any(|(kind, ..)| *kind == self.kind) {
-            let what = "a copy that counts the elements of a planar or compressed array";
-            return Err(log::unsupported(
-                what,
-                "they have no size; use cudaMemcpy2DToArray",
-            ));
-        }
-        usize::try_from((self.x + self.y + self.z + self.w) / 8).or(Err(INVALID_CHANNEL_DESCRIPTOR))
+    /// The bytes in an element, unless the format is planar or compressed.
+    pub fn element_len(self) -> Option<usize> {
+        let is_encoded = ENCODED.iter().any(|(kind, ..)| *kind == self.kind);
+        let bits = self.x + self.y + self.z + self.w;
+        usize::try_from(bits / 8).ok().filter(|_| !is_encoded)
     }
 
     /// Whether the channels hold integers that a texture can give as they are.
