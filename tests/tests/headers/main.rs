@@ -1,5 +1,6 @@
 //! The call table and `margay-abi`, compared with NVIDIA's headers of CUDA 12.9 and 13.0.
 
+mod runtime;
 mod toolkit;
 
 use std::collections::BTreeSet;

@@ -31,7 +31,8 @@ template <class Pointee, bool Written> struct Pointer {
     template <class T> static constexpr bool fits = check<T>();
 };
 
-template <class... Wanted, class... Actual> constexpr bool takes(CUresult (*)(Actual...)) {
+template <class... Wanted, class Result, class... Actual>
+constexpr bool takes(Result (*)(Actual...)) {
     if constexpr (sizeof...(Wanted) != sizeof...(Actual)) return false;
     else return (Wanted::template fits<Actual> && ...);
 }

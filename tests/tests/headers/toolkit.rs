@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 /// With this macro the headers declare every version and twin of each function.
-const INCLUDES: &str = "#define __CUDA_API_VERSION_INTERNAL
+const DRIVER_INCLUDES: &str = "#define __CUDA_API_VERSION_INTERNAL
 #include <cuda.h>
 #include <cudaTypedefs.h>
 #include <cudaProfiler.h>
@@ -21,9 +21,10 @@ const GRAPHICS_INCLUDES: &str = "#include <cudaEGLTypedefs.h>
 ";
 const GRAPHICS_HEADERS: [&str; 4] = ["EGL/egl.h", "EGL/eglext.h", "GL/gl.h", "vdpau/vdpau.h"];
 
-/// The driver API's headers of one release.
+/// One API's headers of one release.
 pub struct Toolkit {
     include: PathBuf,
+    includes: &'static str,
     /// Every identifier and macro name.
     pub names: BTreeSet<String>,
     /// Every function, by the name of its symbol.
@@ -38,9 +39,16 @@ pub struct Record {
 }
 
 impl Toolkit {
+    /// The driver API.
     pub fn read(include: PathBuf) -> Self {
+        Self::read_api(include, DRIVER_INCLUDES, "CUresult")
+    }
+
+    /// What `includes` declare. Their functions return `status`.
+    pub fn read_api(include: PathBuf, includes: &'static str, status: &str) -> Self {
         let mut toolkit = Self {
             include,
+            includes,
             names: BTreeSet::new(),
             symbols: BTreeSet::new(),
         };
@@ -56,7 +64,7 @@ impl Toolkit {
             .filter(|word| !word.is_empty())
             .collect();
         toolkit.symbols = (words.windows(2))
-            .filter(|pair| pair[0] == "CUresult" && pair[1].starts_with("cu"))
+            .filter(|pair| pair[0] == status && pair[1].starts_with("cu"))
             .map(|pair| pair[1].to_owned())
             .collect();
         toolkit.names = words.into_iter().map(str::to_owned).collect();
@@ -92,7 +100,7 @@ impl Toolkit {
 
     fn clang(&self, flags: &[&str], source: &str) -> String {
         let mut file = tempfile::NamedTempFile::new().unwrap();
-        write!(file, "{INCLUDES}{source}").unwrap();
+        write!(file, "{}{source}", self.includes).unwrap();
         let output = Command::new(margay_cc::CLANG)
             .args(flags)
             .args(["-w", "-ferror-limit=0", "-fno-caret-diagnostics", "-I"])
