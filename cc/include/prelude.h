@@ -29,3 +29,7 @@ __MARGAY_MIN_MAX_PAIR(float, double)
 
 #undef __MARGAY_MIN_MAX_PAIR
 #undef __MARGAY_MIN_MAX
+
+/* clang declares these for the device, and never defines them. */
+static inline __device__ double nan(const char *) { return __builtin_nan(""); }
+static inline __device__ float nanf(const char *) { return __builtin_nanf(""); }

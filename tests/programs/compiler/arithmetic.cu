@@ -21,3 +21,17 @@ CASE(the_host_has_min_and_max) {
     EXPECT(max(1.5f, 0.25) == 1.5);
     EXPECT(min(NAN, 1.0f) == 1.0f && max(1.0f, NAN) == 1.0f);
 }
+
+__global__ void not_numbers(double *values) {
+    values[0] = nan("");
+    values[1] = nanf("");
+}
+
+CASE(the_device_has_nan) {
+    double *values;
+    CHECK(cudaMallocHost(&values, 2 * sizeof *values));
+    values[0] = values[1] = 0;
+    not_numbers<<<1, 1>>>(values);
+    CHECK(cudaDeviceSynchronize());
+    EXPECT(isnan(values[0]) && isnan(values[1]));
+}
