@@ -9,6 +9,7 @@ pub mod declare;
 
 mod driver;
 mod enums;
+pub mod error_log;
 pub mod flags;
 mod handles;
 pub mod image;

@@ -28,7 +28,7 @@ fn enter(name: &str, body: impl FnOnce() -> Result, _arguments: impl Fn() -> Str
     if !works_before_init && let Err(status) = process::admit_call() {
         return status;
     }
-    body().into()
+    error_log::note(name, body().into())
 }
 
 fn unsupported(name: &str, reason: &str) -> Status {

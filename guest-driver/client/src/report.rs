@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use std::time::Instant;
 use std::{env, io, ptr};
 
-use margay_abi::{Result, Status, in_str};
+use margay_abi::{Result, Status, error_log, in_str};
 use margay_wire::messages::Output;
 use parking_lot::Mutex;
 
@@ -30,7 +30,7 @@ unsafe extern "C" {
 #[inline]
 pub fn enter(name: &str, body: impl FnOnce() -> Result, arguments: impl Fn() -> String) -> Status {
     let start = TRACING.then(|| (Instant::now(), thread::waits()));
-    let status = body().into();
+    let status = error_log::note(name, body().into());
     if let Some((time, waits)) = start {
         trace(name, &arguments, status, time, waits);
     }

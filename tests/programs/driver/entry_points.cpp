@@ -106,3 +106,33 @@ CASE(calls_fail_until_initialization) {
 }
 
 CASE(initialization_takes_no_flags) { EXPECT_ERROR(CUDA_ERROR_INVALID_VALUE, cuInit(0x1000)); }
+
+CASE(failed_calls_are_logged) {
+    static int messages;
+    CUlogsCallbackHandle handle;
+    CUlogIterator position, for_file;
+    CUdeviceptr memory;
+    char text[25600], filed[25600] = {}, path[] = "log-XXXXXX";
+    size_t size = sizeof text;
+    auto count = [](void *counter, CUlogLevel, char *message, size_t length) {
+        EXPECT(length > 0 && message[0]);
+        ++*(int *)counter;
+    };
+    start();
+    CHECK(cuLogsCurrent(&position, 0));
+    CHECK(cuLogsRegisterCallback(count, &messages, &handle));
+    EXPECT_ERROR(CUDA_ERROR_INVALID_VALUE, cuMemAlloc(&memory, 0));
+    CHECK(cuLogsUnregisterCallback(handle));
+    int heard = messages, file = mkstemp(path);
+    EXPECT_ERROR(CUDA_ERROR_INVALID_VALUE, cuMemAlloc(&memory, 0));
+    EXPECT(heard > 0 && messages == heard);
+
+    for_file = position;
+    CHECK(cuLogsDumpToFile(&for_file, path, 0));
+    unlink(path);
+    CHECK(cuLogsDumpToMemory(&position, text, &size, 0));
+    EXPECT(size == strlen(text) && strstr(text, "cuMemAlloc"));
+    EXPECT(read(file, filed, sizeof filed - 1) > 0 && strstr(filed, "cuMemAlloc"));
+    CHECK(cuLogsDumpToMemory(&position, text, &size, 0));
+    EXPECT_EQ(size, 0);
+}

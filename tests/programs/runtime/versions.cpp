@@ -284,6 +284,25 @@ CASE(atomic_capabilities_agree_with_attributes) {
     EXPECT(capabilities != ~0u && (capabilities || !native));
 }
 
+CASE(the_drivers_failed_calls_are_logged) {
+    static int messages;
+    cudaLogsCallbackHandle handle;
+    cudaLogIterator position;
+    void *memory;
+    char text[25600], path[] = "log-XXXXXX";
+    size_t size = sizeof text;
+    int file = mkstemp(path);
+    CHECK(cudaLogsCurrent(&position, 0));
+    CHECK(cudaLogsRegisterCallback([](void *, cudaLogLevel, char *, size_t) { messages++; }, nullptr,
+                                   &handle));
+    EXPECT_ERROR(cudaErrorMemoryAllocation, cudaMalloc(&memory, size_t{1} << 45));
+    CHECK(cudaLogsUnregisterCallback(handle));
+    CHECK(cudaLogsDumpToFile(nullptr, path, 0));
+    unlink(path);
+    CHECK(cudaLogsDumpToMemory(&position, text, &size, 0));
+    EXPECT(messages > 0 && size > 0 && size == strlen(text) && read(file, text, 1) == 1);
+}
+
 #else
 
 CASE(advice_and_prefetches_name_a_device_by_its_ordinal) {

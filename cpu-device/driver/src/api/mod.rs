@@ -41,6 +41,7 @@ pub use graphs::*;
 pub use launches::*;
 pub use libraries::*;
 pub use managed::*;
+pub use margay_abi::error_log::api::*;
 pub use memory::*;
 pub use modules::*;
 pub use nodes::*;

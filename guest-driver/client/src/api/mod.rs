@@ -38,6 +38,7 @@ pub use host_memory::*;
 pub use jit::*;
 pub use launches::*;
 pub use managed::*;
+pub use margay_abi::error_log::api::*;
 pub use memory::*;
 pub use modules::*;
 pub use pointers::*;
