@@ -13,7 +13,7 @@ use crate::check::{convert, given, known_flags, valid};
 use crate::context::Context;
 use crate::device::{TEXTURE_ALIGNMENT, TEXTURE_PITCH_ALIGNMENT, extent};
 use crate::memory::Hold;
-use crate::memory::array::{ARRAYS, Array, Element, MIPMAPS, unsupported_format};
+use crate::memory::array::{self, ARRAYS, Array, Element, MIPMAPS, PLANAR, unsupported_format};
 use crate::memory::space::Span;
 use crate::registry::Registry;
 
@@ -142,7 +142,7 @@ impl Backing {
         let resource = &description.resource;
         match description.kind {
             ResourceType::ARRAY => {
-                let array = ARRAYS.get(resource.member())?;
+                let array = array::get(resource.member())?;
                 Ok(Self {
                     element: array.element,
                     levels: vec![array.image],
@@ -151,9 +151,14 @@ impl Backing {
             }
             ResourceType::MIPMAPPED_ARRAY => {
                 let mipmap = MIPMAPS.get(resource.member())?;
-                let levels = mipmap.levels.iter().map(|(_, array)| array.image).collect();
+                let levels = mipmap
+                    .levels
+                    .0
+                    .iter()
+                    .map(|(_, array)| array.image)
+                    .collect();
                 Ok(Self {
-                    element: mipmap.levels[0].1.element,
+                    element: mipmap.levels.0[0].1.element,
                     levels,
                     memory: mipmap,
                 })
@@ -296,7 +301,7 @@ impl SurfaceObject {
     /// Checks a description.
     pub fn new(context: &Context, resource: ResourceDesc) -> Result<Self> {
         valid(resource.kind == ResourceType::ARRAY && resource.flags == 0)?;
-        let array = ARRAYS.get(resource.resource.member())?;
+        let array = array::get(resource.resource.member())?;
         valid(array.shape.flags & SURFACE_LDST != 0)?;
         Ok(Self {
             context: context.id,
@@ -311,5 +316,6 @@ pub fn release_context(context: &Context) {
     TEXTURES.remove_if(|texture| texture.context == context.id);
     SURFACES.remove_if(|surface| surface.context == context.id);
     MIPMAPS.remove_if(|mipmap| mipmap.context == context.id);
+    PLANAR.remove_if(|planar| planar.context == context.id);
     ARRAYS.remove_if(|array| array.context == context.id);
 }

@@ -1,12 +1,10 @@
 //! Arrays, mipmaps, textures and surfaces.
 
-use std::sync::Arc;
-
 use margay_abi::*;
 
 use crate::check::{given, valid};
 use crate::graph::capture;
-use crate::memory::array::{self, ARRAYS, MIPMAPS, Mipmap};
+use crate::memory::array::{self, ARRAYS, MIPMAPS, Mipmap, PLANAR, Planar};
 use crate::texture::{SURFACES, SurfaceObject, TEXTURES, TextureObject};
 use crate::{context, device};
 
@@ -30,15 +28,20 @@ pub fn cuArrayCreate_v2(created: Out<Array>, shape: Option<&ArrayDescriptor>) ->
 pub fn cuArray3DCreate_v2(created: Out<Array>, shape: Option<&Array3DDescriptor>) -> Result {
     capture::forbid_unsafe_call()?;
     let context = context::current()?;
-    created
-        .require()?
-        .set(ARRAYS.add(array::Array::new(&context, *given(shape)?)?));
+    let shape = *given(shape)?;
+    created.require()?.set(match Planar::new(&context, shape)? {
+        Some(planar) => PLANAR.add(planar),
+        None => ARRAYS.add(array::Array::new(&context, shape)?),
+    });
     Ok(())
 }
 
-fn get(array: Array) -> Result<Arc<array::Array>> {
+fn shape_of(array: Array) -> Result<Array3DDescriptor> {
     context::current()?;
-    ARRAYS.get(array)
+    PLANAR
+        .get(array)
+        .map(|planar| planar.shape)
+        .or_else(|_| Ok(ARRAYS.get(array)?.shape))
 }
 
 pub fn cuArrayGetDescriptor_v2(shape: Out<ArrayDescriptor>, array: Array) -> Result {
@@ -49,7 +52,7 @@ pub fn cuArrayGetDescriptor_v2(shape: Out<ArrayDescriptor>, array: Array) -> Res
         format,
         channels,
         ..
-    } = get(array)?.shape;
+    } = shape_of(array)?;
     valid(depth == 0)?;
     shape.set(ArrayDescriptor {
         width,
@@ -60,13 +63,18 @@ pub fn cuArrayGetDescriptor_v2(shape: Out<ArrayDescriptor>, array: Array) -> Res
 }
 
 pub fn cuArray3DGetDescriptor_v2(shape: Out<Array3DDescriptor>, array: Array) -> Result {
-    shape.set(get(array)?.shape)
+    shape.set(shape_of(array)?)
 }
 
-// No array is sparse, planar or without memory, and for any other these questions are invalid.
+pub fn cuArrayGetPlane(plane: Out<Array>, array: Array, index: u32) -> Result {
+    shape_of(array)?;
+    plane.set(given(PLANAR.get(array).ok())?.planes.handle(index)?)
+}
+
+// No array is sparse or without memory, and for any other these questions are invalid.
 
 pub fn cuArrayGetSparseProperties(_properties: Out<SparseProperties>, array: Array) -> Result {
-    get(array).and(Err(Status::INVALID_VALUE))
+    shape_of(array).and(Err(Status::INVALID_VALUE))
 }
 
 pub fn cuArrayGetMemoryRequirements(
@@ -74,13 +82,9 @@ pub fn cuArrayGetMemoryRequirements(
     array: Array,
     ordinal: Device,
 ) -> Result {
-    get(array)
+    shape_of(array)
         .and(device::get(ordinal))
         .and(Err(Status::INVALID_VALUE))
-}
-
-pub fn cuArrayGetPlane(_plane: Out<Array>, array: Array, _index: u32) -> Result {
-    get(array).and(Err(Status::INVALID_VALUE))
 }
 
 pub fn cuMipmappedArrayGetSparseProperties(
@@ -102,10 +106,14 @@ pub fn cuMipmappedArrayGetMemoryRequirements(
 }
 
 pub fn cuArrayDestroy(array: Array) -> Result {
-    valid(!get(array)?.is_level)?;
+    shape_of(array)?;
+    valid(!ARRAYS.get(array).is_ok_and(|array| array.is_part))?;
     capture::forbid_unsafe_call()?;
     context::current()?.drain();
-    ARRAYS.remove(array).map(drop)
+    match PLANAR.remove(array) {
+        Ok(planar) => planar.planes.destroy(),
+        Err(_) => ARRAYS.remove(array).map(drop),
+    }
 }
 
 pub fn cuMipmappedArrayCreate(
@@ -122,16 +130,12 @@ pub fn cuMipmappedArrayCreate(
 
 pub fn cuMipmappedArrayGetLevel(array: Out<Array>, mipmap: MipmappedArray, level: u32) -> Result {
     context::current()?;
-    array.set(given(MIPMAPS.get(mipmap)?.levels.get(level as usize))?.0)
+    array.set(MIPMAPS.get(mipmap)?.levels.handle(level)?)
 }
 
 pub fn cuMipmappedArrayDestroy(mipmap: MipmappedArray) -> Result {
     context::current()?.drain();
-    MIPMAPS
-        .remove(mipmap)?
-        .levels
-        .iter()
-        .try_for_each(|&(level, _)| ARRAYS.remove(level).map(drop))
+    MIPMAPS.remove(mipmap)?.levels.destroy()
 }
 
 pub fn cuTexObjectCreate(

@@ -6,7 +6,7 @@ use margay_abi::*;
 
 use crate::check::{given, valid};
 use crate::graph::capture;
-use crate::memory::array::ARRAYS;
+use crate::memory::array;
 use crate::memory::space::Residence::{Device as OnDevice, Pageable, Pinned};
 use crate::work::{Transfer, Work};
 use crate::{context, stream};
@@ -278,7 +278,7 @@ pub fn cuMemcpyBatchAsync(
 /// A copy whose extents count elements, as one whose widths count bytes.
 fn in_bytes(copy: &BatchCopy3D) -> Result<Memcpy3D> {
     let element = |side: &CopyOperand| match side.kind {
-        OperandType::ARRAY => Ok(Some(ARRAYS.get(side.operand.member())?.element.bytes())),
+        OperandType::ARRAY => Ok(Some(array::get(side.operand.member())?.element.bytes())),
         OperandType::POINTER => Ok(None),
         _ => Err(Status::INVALID_VALUE),
     };

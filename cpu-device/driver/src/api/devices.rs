@@ -1,13 +1,14 @@
 //! Initialization, and questions about devices.
 
 use std::ffi::CStr;
+use std::sync::atomic::{Ordering, fence};
 
 use margay_abi::*;
 use margay_ptx_machine::limits::COMPUTE_CAPABILITY;
 
 use crate::check::{convert, given, valid};
 use crate::memory::array::Element;
-use crate::{context, device, exports, output, process};
+use crate::{context, device, exports, process};
 
 /// Every `CUatomicOperationCapability`: signed, unsigned, reduction, and 32-bit and 64-bit scalars.
 const ATOMIC_CAPABILITIES: u32 = 0x1f;
@@ -216,10 +217,13 @@ pub fn cuDeviceGetP2PAtomicCapabilities(
     cuDeviceGetHostAtomicCapabilities(capabilities, operations, count, source)
 }
 
-pub fn cuFlushGPUDirectRDMAWrites(_target: u32, _scope: u32) -> Result {
+/// The device's memory is the host's, which is coherent with adapters, so a fence is enough.
+pub fn cuFlushGPUDirectRDMAWrites(target: u32, scope: u32) -> Result {
+    const CURRENT_CONTEXT: u32 = 0;
+    const TO_OWNER: u32 = 100;
+    const TO_ALL_DEVICES: u32 = 200;
     context::current()?;
-    Err(output::unsupported(
-        "cuFlushGPUDirectRDMAWrites",
-        "the device receives no such writes",
-    ))
+    valid(target == CURRENT_CONTEXT && matches!(scope, TO_OWNER | TO_ALL_DEVICES))?;
+    fence(Ordering::SeqCst);
+    Ok(())
 }

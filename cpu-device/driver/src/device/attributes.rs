@@ -96,6 +96,8 @@ fn memory(attribute: A) -> Option<u32> {
         // Nominal, and not zero because programs divide by them: one channel of DDR4-3200.
         A::MEMORY_CLOCK_RATE => 1_600_000,
         A::GLOBAL_MEMORY_BUS_WIDTH => 64,
+        // The host and streams can both flush, since the memory is coherent and a fence is enough.
+        A::GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS => 0b11,
         A::MEMPOOL_SUPPORTED_HANDLE_TYPES => ShareableType::POSIX_FILE_DESCRIPTOR.0,
         _ => return None,
     })
@@ -169,6 +171,10 @@ fn has_feature(attribute: A) -> bool {
             | A::LOCAL_L1_CACHE_SUPPORTED
             | A::CAN_TEX2D_GATHER
             | A::CAN_USE_64_BIT_STREAM_MEM_OPS
+            | A::CAN_USE_STREAM_MEM_OPS_V1
+            | A::CAN_USE_64_BIT_STREAM_MEM_OPS_V1
+            | A::CAN_USE_STREAM_WAIT_VALUE_NOR_V1
+            | A::CAN_FLUSH_REMOTE_WRITES
             | A::CAN_USE_STREAM_WAIT_VALUE_NOR
             | A::VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
             | A::HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED

@@ -7,7 +7,7 @@ use margay_abi::{self as abi, Array3DDescriptor, ArrayFormat, Result, Status};
 use margay_ptx_machine::texture::{Format, Image};
 
 use super::mapping::Mapping;
-use crate::check::{convert, known_flags, valid};
+use crate::check::{convert, given, known_flags, valid};
 use crate::context::Context;
 use crate::device::extent;
 use crate::output;
@@ -17,6 +17,20 @@ use crate::registry::Registry;
 pub static ARRAYS: Registry<abi::Array, Array> = Registry::new(Status::INVALID_HANDLE);
 /// Every mipmap.
 pub static MIPMAPS: Registry<abi::MipmappedArray, Mipmap> = Registry::new(Status::INVALID_HANDLE);
+
+/// Every array of video planes. The planes themselves are in [`ARRAYS`].
+pub static PLANAR: Registry<abi::Array, Planar> = Registry::new(Status::INVALID_HANDLE);
+
+/// The array that a handle names, for a use that needs its elements.
+pub fn get(handle: abi::Array) -> Result<Arc<Array>> {
+    ARRAYS.get(handle).or_else(|_| {
+        PLANAR.get(handle)?;
+        Err(output::unsupported(
+            "using a planar array whole",
+            "only its planes have elements; see cuArrayGetPlane",
+        ))
+    })
+}
 
 /// The type of an image's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,7 +99,7 @@ impl Element {
     }
 }
 
-/// Refuses a compressed, packed or planar format.
+/// Refuses a format that is not implemented.
 pub fn unsupported_format(format: impl std::fmt::Debug) -> Status {
     output::unsupported(
         &format!("the format {format:?}"),
@@ -103,8 +117,8 @@ pub struct Array {
     pub element: Element,
     /// Where its elements lie.
     pub image: Image,
-    /// Whether it is a level of a mipmap, and so ends only with that.
-    pub is_level: bool,
+    /// Whether it is a level or a plane, and so ends only with the whole.
+    pub is_part: bool,
     _memory: Mapping,
 }
 
@@ -122,7 +136,7 @@ impl Array {
             shape,
             element,
             image,
-            is_level: false,
+            is_part: false,
             _memory: memory,
         })
     }
@@ -176,12 +190,87 @@ fn check_shape(shape: &Array3DDescriptor) -> Result {
     valid(width > 0 && fits)
 }
 
+/// The levels of a mipmap, or the planes of an array, with their handles.
+pub struct Parts(pub Vec<(abi::Array, Arc<Array>)>);
+
+impl Parts {
+    fn new(context: &Context, shapes: impl IntoIterator<Item = Array3DDescriptor>) -> Result<Self> {
+        let part = |shape| {
+            Ok(Arc::new(Array {
+                is_part: true,
+                ..Array::new(context, shape)?
+            }))
+        };
+        let arrays = shapes.into_iter().map(part).collect::<Result<Vec<_>>>()?;
+        Ok(Self(
+            arrays
+                .into_iter()
+                .map(|array| (ARRAYS.add(array.clone()), array))
+                .collect(),
+        ))
+    }
+
+    /// The handle of one part.
+    pub fn handle(&self, index: u32) -> Result<abi::Array> {
+        Ok(given(self.0.get(index as usize))?.0)
+    }
+
+    /// Ends their handles.
+    pub fn destroy(&self) -> Result {
+        self.0
+            .iter()
+            .try_for_each(|&(part, _)| ARRAYS.remove(part).map(drop))
+    }
+}
+
+/// A video frame: a plane of brightness, and one of pairs of colour differences at half the width.
+pub struct Planar {
+    /// The id of its context.
+    pub context: u64,
+    /// Its shape, as the program gave it.
+    pub shape: Array3DDescriptor,
+    /// Its two planes.
+    pub planes: Parts,
+}
+
+impl Planar {
+    /// Checks a shape and allocates its planes, unless its format has none.
+    pub fn new(context: &Context, shape: Array3DDescriptor) -> Result<Option<Self>> {
+        let (format, rows_per_colour) = match shape.format {
+            ArrayFormat::NV12 => (ArrayFormat::UNSIGNED_INT8, 2),
+            ArrayFormat::NV16 => (ArrayFormat::UNSIGNED_INT8, 1),
+            ArrayFormat::P010 | ArrayFormat::P016 => (ArrayFormat::UNSIGNED_INT16, 2),
+            ArrayFormat::P210 | ArrayFormat::P216 => (ArrayFormat::UNSIGNED_INT16, 1),
+            _ => return Ok(None),
+        };
+        valid(shape.channels == 3 && shape.height > 0 && shape.depth == 0)?;
+        valid(shape.width.is_multiple_of(2) && shape.height.is_multiple_of(rows_per_colour))?;
+        let brightness = Array3DDescriptor {
+            format,
+            channels: 1,
+            ..shape
+        };
+        let (width, height) = (shape.width / 2, shape.height / rows_per_colour);
+        let colour = Array3DDescriptor {
+            width,
+            height,
+            channels: 2,
+            ..brightness
+        };
+        Ok(Some(Self {
+            context: context.id,
+            shape,
+            planes: Parts::new(context, [brightness, colour])?,
+        }))
+    }
+}
+
 /// A series of arrays, each half as large as the last.
 pub struct Mipmap {
     /// The id of its context.
     pub context: u64,
     /// Its levels, largest first.
-    pub levels: Vec<(abi::Array, Arc<Array>)>,
+    pub levels: Parts,
 }
 
 impl Mipmap {
@@ -200,23 +289,15 @@ impl Mipmap {
             } else {
                 shape.depth
             };
-            let shape = Array3DDescriptor {
+            Array3DDescriptor {
                 width: shrink(shape.width),
                 height: shrink(shape.height),
                 depth,
                 ..shape
-            };
-            Ok(Arc::new(Array {
-                is_level: true,
-                ..Array::new(context, shape)?
-            }))
+            }
         };
         let count = count.clamp(1, longest.max(1).ilog2() + 1);
-        let arrays = (0..count).map(level).collect::<Result<Vec<_>>>()?;
-        let levels = arrays
-            .into_iter()
-            .map(|array| (ARRAYS.add(array.clone()), array))
-            .collect();
+        let levels = Parts::new(context, (0..count).map(level))?;
         Ok(Self {
             context: context.id,
             levels,

@@ -7,7 +7,7 @@ use margay_abi::{Access, CopySide, DevicePtr, HostPtr, Memcpy3D, MemoryType, Res
 
 use crate::check::{given, valid};
 use crate::device::MAX_PITCH;
-use crate::memory::array::ARRAYS;
+use crate::memory::array;
 use crate::memory::mapping::Mapping;
 use crate::memory::space::{Place, Residence, Span};
 
@@ -71,7 +71,7 @@ impl Rows {
     }
 
     fn array(side: &CopySide, [width, height, depth]: Extent) -> Result<Self> {
-        let array = ARRAYS.get(side.array)?;
+        let array = array::get(side.array)?;
         let [pitch, rows, slices] = array.extent();
         valid(
             fits(side.x, width, pitch) && fits(side.y, height, rows) && fits(side.z, depth, slices),

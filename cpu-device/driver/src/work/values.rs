@@ -10,7 +10,6 @@ use margay_abi::{Access, HostPtr, MemOp, MemOpType, Result, Status};
 use crate::check::{known_flags, valid};
 use crate::context::Context;
 use crate::memory::space::Span;
-use crate::output;
 
 const MAX_OPERATIONS: usize = 255;
 const FIRST_PAUSE: Duration = Duration::from_micros(10);
@@ -66,7 +65,6 @@ pub fn poll(context: &Context, is_done: impl Fn() -> bool) {
 }
 
 fn check(operation: &MemOp) -> Result<Option<Span>> {
-    let unflushable = || output::unsupported("flushing remote writes", "the device receives none");
     let access = match operation.operation {
         MemOpType::WRITE_VALUE_32 | MemOpType::WRITE_VALUE_64 => {
             known_flags(operation.flags, write_value::KNOWN)?;
@@ -74,13 +72,10 @@ fn check(operation: &MemOp) -> Result<Option<Span>> {
         }
         MemOpType::WAIT_VALUE_32 | MemOpType::WAIT_VALUE_64 => {
             known_flags(operation.flags, wait_value::KNOWN)?;
-            if operation.flags & wait_value::FLUSH != 0 {
-                return Err(unflushable());
-            }
+
             Access::READ
         }
-        MemOpType::BARRIER => return Ok(None),
-        MemOpType::FLUSH_REMOTE_WRITES => return Err(unflushable()),
+        MemOpType::BARRIER | MemOpType::FLUSH_REMOTE_WRITES => return Ok(None),
         _ => return Err(Status::INVALID_VALUE),
     };
     let size = if is_wide(operation) { 8 } else { 4 };
@@ -133,7 +128,8 @@ fn is_satisfied(operation: &MemOp, found: u64) -> bool {
         u32::MAX.into()
     };
     let wanted = operation.value & mask;
-    match operation.flags {
+    // The fence after each load is all that a flush needs.
+    match operation.flags & !wait_value::FLUSH {
         wait_value::EQ => found == wanted,
         wait_value::AND => found & wanted != 0,
         wait_value::NOR => found | wanted != mask,
