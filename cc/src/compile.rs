@@ -11,7 +11,8 @@ use crate::options::{Goal, Language};
 use crate::{managed, precompiled, relocatable};
 
 /// Beginnings of host flags that make no sense for a GPU, or that would slow its code.
-const HOST_ONLY: [&str; 9] = [
+const HOST_ONLY: [&str; 10] = [
+    "-fwrapv",
     "-O",
     "-g",
     "-m",
@@ -162,6 +163,10 @@ impl Build {
         command.args(LENIENCE).arg("--no-offload-new-driver");
         if options.relocatable {
             command.args(["-fgpu-rdc", "-D__CUDACC_RDC__"]);
+        }
+        if options.has_per_thread_stream() {
+            // The macro renames the calls in the source, but not those that clang makes for <<<>>>.
+            command.args(["-Xclang", "-fgpu-default-stream=per-thread"]);
         }
         command.args(&options.common_flags).args(side_flags);
 

@@ -133,6 +133,13 @@ impl Options {
         format!("sm_{}{}", chosen.number, chosen.suffix)
     }
 
+    /// Whether the macro is defined that makes stream 0 the calling thread's own.
+    pub fn has_per_thread_stream(&self) -> bool {
+        let mut flags = self.common_flags.iter().chain(&self.host_flags);
+        let last = flags.rfind(|flag| flag.contains("CUDA_API_PER_THREAD_DEFAULT_STREAM"));
+        last.is_some_and(|flag| flag.starts_with("-D"))
+    }
+
     /// The language of a source file; `None` for anything else.
     pub fn language_of(&self, path: &Path) -> Option<Language> {
         if is_linkable(path) {

@@ -18,7 +18,13 @@ const LINKED: &str = "margay linked device code ";
 const FORMAT_VERSION: &str = "1";
 
 /// What the driver provides to every module.
-const SYSTEM_CALLS: [&str; 5] = ["vprintf", "malloc", "free", "__assertfail", "__cxa_pure_virtual"];
+const SYSTEM_CALLS: [&str; 5] = [
+    "vprintf",
+    "malloc",
+    "free",
+    "__assertfail",
+    "__cxa_pure_virtual",
+];
 
 /// The device code of one source file.
 #[derive(Debug, PartialEq, Eq)]
