@@ -4,11 +4,27 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use crate::shell::quote;
 use crate::{Compiler, Dist, Ending, Error, Job, OnFile, Outcome, Result, cache};
 
 const LIST: &str = include_str!("../samples.tsv");
+
+/// The samples that between them use each basic kind of call. The first two have no kernel.
+pub const BASIC: [&str; 8] = [
+    "deviceQuery",
+    "bandwidthTest",
+    "vectorAdd",
+    "vectorAddDrv",
+    "matrixMul",
+    "simpleStreams",
+    "simpleZeroCopy",
+    "scan",
+];
+
+/// The slowest samples take minutes on two cores.
+pub const TIMEOUT: Duration = Duration::from_secs(1800);
 
 /// The samples' `EXIT_WAIVED`.
 const WAIVED: i32 = 2;
@@ -106,8 +122,8 @@ impl Sample {
             .map(|word| quote(word))
             .collect();
         let (tree, flags) = match compiler {
-            Compiler::Margay => (format!("margay-cc-{}", margay_cc::REVISION), "-O2"),
-            Compiler::Nvcc(major) => (format!("nvcc-{major}"), "-O2 -cudart shared"),
+            Compiler::Margay => (format!("margay-cc-{}", margay_cc::REVISION), ""),
+            Compiler::Nvcc(major) => (format!("nvcc-{major}"), "-cudart shared"),
         };
         let tree = cache::cache_dir().join("built-samples").join(tree);
         let folder = tree.join("Samples").join(self.path);
@@ -120,7 +136,8 @@ impl Sample {
         make.args(["make", "--silent", "--keep-going", "SMS=80"])
             .current_dir(&folder);
         make.arg(format!("NVCC={}", nvcc.join(" ")));
-        make.arg(format!("EXTRA_NVCCFLAGS={flags}"));
+        // Optimised, for the sake of emulated guests; the samples' own checks overflow integers.
+        make.arg(format!("EXTRA_NVCCFLAGS=-O2 -Xcompiler -fwrapv {flags}"));
         make.arg(format!("CUDALIB={}", libraries.display()));
         // For a Makefile that links with another compiler than nvcc.
         make.env("LIBRARY_PATH", &libraries)
@@ -169,7 +186,7 @@ impl Sample {
     /// The job that runs the sample as built in `folder`.
     pub fn job(&self, folder: &Path) -> Job {
         let job = Job::new(format!("./{}", self.name)).with_files(folder);
-        job.args(self.options.split_whitespace())
+        job.args(self.options.split_whitespace()).timeout(TIMEOUT)
     }
 
     /// What it prints when it finds its result right, if its exit status does not say.
@@ -221,8 +238,6 @@ impl Sample {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     fn verdict(name: &str, status: i32, stdout: &str) -> Verdict {

@@ -76,13 +76,17 @@ pub fn build(only: &[String]) -> Result<()> {
         cargo(&["build", "--release"]).args(flags).run()?;
     }
 
-    let target = env::var_os("CARGO_TARGET_DIR").map_or("target".into(), PathBuf::from);
-    let release = repository().join(target).join("release");
+    let release = target_dir().join("release");
     for (path, _, source) in contents {
         let path = Dist::default_root().join(path);
         place(source, &release, &path).with_context(|| format!("making {}", path.display()))?;
     }
     Ok(())
+}
+
+/// Where cargo builds.
+pub fn target_dir() -> PathBuf {
+    repository().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }
 
 fn place(source: &Source, release: &Path, path: &Path) -> Result<()> {

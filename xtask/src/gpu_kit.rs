@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use margay_tests::samples::{self, Sample};
+use margay_tests::samples::{self, BASIC, Sample};
 use margay_tests::{Compiler, Dist, Program, cache, programs_dir, repository};
 
-use crate::process::Run;
+use crate::process::{Run, cargo};
 use crate::samples::{build_all, in_parallel};
 use crate::{dist, setup};
 
@@ -18,18 +18,7 @@ const MAX_KIT_BYTES: u64 = 50 << 20;
 /// A sample whose program and data come to more is left out.
 const MAX_SAMPLE_BYTES: u64 = 1 << 20;
 
-/// The samples that also run in the guest, and also as `margay cc` builds them. The first two have
-/// no kernel, so that nvcc's builds of them run on the CPU device.
-const FIRST_SAMPLES: [&str; 8] = [
-    "deviceQuery",
-    "bandwidthTest",
-    "vectorAdd",
-    "vectorAddDrv",
-    "matrixMul",
-    "simpleStreams",
-    "simpleZeroCopy",
-    "scan",
-];
+/// How many of the basic samples have no kernel, so that nvcc's builds run on the CPU device.
 const WITHOUT_KERNELS: usize = 2;
 /// A rehearsal tries the kit's script, not the product, so it takes this many of each kind of test.
 const REHEARSED: usize = 3;
@@ -156,13 +145,12 @@ impl Kit {
     }
 
     fn add_samples(&self) -> Result<()> {
-        let first = FIRST_SAMPLES
+        let first = BASIC
             .iter()
             .take(self.quota())
             .map(|name| samples::find(name));
         let first = first.collect::<Result<Vec<_>, _>>()?;
-        let is_other =
-            |sample: &Sample| sample.group == "core" && !FIRST_SAMPLES.contains(&sample.name);
+        let is_other = |sample: &Sample| sample.group == "core" && !BASIC.contains(&sample.name);
         let others = samples::all().filter(|sample| !self.rehearsal && is_other(sample));
         let all: Vec<_> = first.iter().cloned().chain(others).collect();
 
@@ -200,7 +188,7 @@ impl Kit {
     ) -> Result<Vec<String>> {
         let mut lines = Vec::new();
         for (sample, built) in samples.iter().zip(build_all(samples, compiler)) {
-            if built.is_err() && !FIRST_SAMPLES.contains(&sample.name) {
+            if built.is_err() && !BASIC.contains(&sample.name) {
                 eprintln!("{} is left out: it does not build", sample.name);
                 continue;
             }
@@ -213,7 +201,7 @@ impl Kit {
                 fs::remove_dir_all(folder)?;
                 continue;
             }
-            let has_kernels = !FIRST_SAMPLES[..WITHOUT_KERNELS].contains(&sample.name);
+            let has_kernels = !BASIC[..WITHOUT_KERNELS].contains(&sample.name);
             let needs_gpu = compiler != Compiler::Margay && has_kernels;
             let text = sample.text_when_right().unwrap_or_default();
             lines.push(format!("{path}|{needs_gpu}|{text}|{}\n", sample.options));
@@ -222,6 +210,15 @@ impl Kit {
     }
 
     fn add_ptx_tests(&self) -> Result<()> {
+        const RUNNER: &str = "margay-ptx-filetests";
+        // The tests have built it with this profile already.
+        cargo(&["build", "--workspace", "--bin", RUNNER]).run()?;
+        self.add_program(&dist::target_dir().join("debug").join(RUNNER), "ptx/run")?;
+        let cases = fs::read_dir(repository().join("cpu-device/machine/filetests/cases"))?;
+        for case in cases.take(self.quota()) {
+            let case = case?;
+            self.add(&case.path(), Path::new("ptx/files").join(case.file_name()))?;
+        }
         Ok(())
     }
 }

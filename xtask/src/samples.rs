@@ -15,8 +15,6 @@ use crate::{dist, setup};
 
 /// How many of the core samples must be verified or have run.
 const CORE_TARGET: usize = 90;
-/// The slowest samples take minutes on two cores, and longer in an emulated guest.
-const TIMEOUT_SECONDS: u64 = 900;
 /// A reason is cut to this many characters; the sample's log has it all.
 const REASON_WIDTH: usize = 100;
 
@@ -43,7 +41,7 @@ pub struct Args {
     #[arg(long, conflicts_with = "names")]
     quick: bool,
     /// Stop a sample after this many seconds
-    #[arg(long, value_name = "SECONDS", default_value_t = TIMEOUT_SECONDS)]
+    #[arg(long, value_name = "SECONDS", default_value_t = samples::TIMEOUT.as_secs())]
     timeout: u64,
     /// The samples [default: the core group]
     #[arg(value_name = "NAME")]
@@ -58,7 +56,7 @@ impl Args {
             quick,
             native: false,
             gpus: Vec::new(),
-            timeout: TIMEOUT_SECONDS,
+            timeout: samples::TIMEOUT.as_secs(),
             names: Vec::new(),
         }
     }
