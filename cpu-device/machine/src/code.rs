@@ -23,6 +23,11 @@ pub struct Op {
     pub head: [Slot; 4],
     pub outputs: Box<[Slot]>,
     pub inputs: Box<[Slot]>,
+    /// One bit for each register that holds a value which this op, or a later one, will read.
+    /// Temporaries and presets have no bit, and bit 63 stands for all that have none of their own.
+    pub live: u64,
+    /// The first output's bit in such a set.
+    pub output_bit: u64,
     pub line: u32,
     pub role: Role,
 }
@@ -114,6 +119,8 @@ impl Op {
             head: [0; 4],
             outputs,
             inputs,
+            live: 0,
+            output_bit: 0,
             line,
             role: Role::Plain,
         }
@@ -177,8 +184,6 @@ pub struct Function {
     pub ops: Vec<Op>,
     /// The class of each register.
     pub registers: Vec<Class>,
-    /// Registers from here on are dead wherever lanes can wait, so writes to them need no mask.
-    pub first_temporary: Slot,
     pub launch_presets: Vec<(Slot, Preset)>,
     pub call_presets: Vec<(Slot, Preset)>,
     pub signature: Signature,

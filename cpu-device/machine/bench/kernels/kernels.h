@@ -67,8 +67,21 @@ KERNEL void reduction(PARAMETERS) {
     }
 }
 
-// Counts the steps of the 3x + 1 sequence, in 32 bits. Neighbours differ in both branch and length.
-KERNEL void divergent(PARAMETERS) {
+// Counts the iterations until a point escapes the Mandelbrot set's bound, in an n by n picture.
+KERNEL void mandelbrot(PARAMETERS) {
+    int column = BLOCK_X * TILE + THREAD_X, row = BLOCK_Y * TILE + THREAD_Y, steps = 0;
+    float re = column * (2.5f / n) - 2, im = row * (2.5f / n) - 1.25f;
+    for (float x = 0, y = 0; steps < 256 && fma(x, x, y * y) <= 4; steps++) {
+        float next = fma(x, x, fma(-y, y, re));
+        y = fma(x + x, y, im);
+        x = next;
+    }
+    out[row * n + column] = steps;
+}
+
+// Counts the steps of the 3x + 1 sequence, in 32 bits. This diverges more, since neighbours have
+// unrelated counts, and each step is only a few cheap instructions.
+KERNEL void collatz(PARAMETERS) {
     int i = BLOCK_X * THREADS + THREAD_X, steps = 0;
     if (i < n) {
         for (unsigned x = i + 1; x != 1 && steps < 1000; steps++) {

@@ -1,4 +1,4 @@
-//! Times four kernels on the PTX machine and on OpenCL runtimes, on one core and on all.
+//! Times five kernels on the PTX machine and on OpenCL runtimes, on one core and on all.
 //!
 //! `margay-ptx-bench [NAME=LIBRARY]...` names each runtime and its OpenCL driver library. Each
 //! measurement is a process of its own, since runtimes size their thread pools when they start.

@@ -1,4 +1,4 @@
-//! The four workloads, and their right answers.
+//! The workloads, and their right answers.
 
 /// The kernels, which are both CUDA and OpenCL C.
 pub const SOURCE: &str = include_str!("../kernels/kernels.h");
@@ -19,7 +19,7 @@ pub struct Workload {
     reference: fn(&[f32], &[f32], usize) -> Vec<f32>,
 }
 
-pub fn all() -> [Workload; 4] {
+pub fn all() -> [Workload; 5] {
     let linear = |kernel, unit, n: u32, work_per_element: f64, reference| Workload {
         kernel,
         unit,
@@ -41,6 +41,13 @@ pub fn all() -> [Workload; 4] {
         elements: (side * side) as usize,
         reference: multiply,
     };
+    let picture = Workload {
+        kernel: "mandelbrot",
+        unit: "Melem/s",
+        work: 1e-6 * f64::from(side * side),
+        reference: draw,
+        ..product
+    };
     [
         linear("vector_add", "GB/s", 1 << 24, 12e-9, |a, b, _| {
             a.iter().zip(b).map(|(a, b)| a + b).collect()
@@ -51,7 +58,8 @@ pub fn all() -> [Workload; 4] {
                 .map(|part| part.iter().sum())
                 .collect()
         }),
-        linear("divergent", "Melem/s", 1 << 19, 1e-6, |_, _, n| {
+        picture,
+        linear("collatz", "Melem/s", 1 << 19, 1e-6, |_, _, n| {
             (1..).take(n).map(steps).collect()
         }),
     ]
@@ -65,6 +73,25 @@ fn multiply(a: &[f32], b: &[f32], n: usize) -> Vec<f32> {
         }
     }
     product
+}
+
+/// With `n` a power of two, every point's coordinates are exact.
+fn draw(_: &[f32], _: &[f32], n: usize) -> Vec<f32> {
+    let escape = |pixel: usize| {
+        let scale = 2.5 / n as f32;
+        let (re, im) = (
+            (pixel % n) as f32 * scale - 2.0,
+            (pixel / n) as f32 * scale - 1.25,
+        );
+        let next = |&(x, y): &(f32, f32)| {
+            Some((x.mul_add(x, (-y).mul_add(y, re)), (x + x).mul_add(y, im)))
+        };
+        let orbit = std::iter::successors(Some((0.0, 0.0)), next).take(256);
+        orbit
+            .take_while(|&(x, y)| x.mul_add(x, y * y) <= 4.0)
+            .count() as f32
+    };
+    (0..n * n).map(escape).collect()
 }
 
 fn steps(start: u32) -> f32 {

@@ -134,7 +134,7 @@ impl Pool {
 
 pub struct Allocation {
     pub registers: Vec<Class>,
-    pub first_temporary: Slot,
+
     pub presets: Vec<(Slot, Preset)>,
 }
 
@@ -180,7 +180,7 @@ pub fn allocate(ops: &mut [Op], values: &[Value]) -> Allocation {
     ] = pools;
     let first_temporary = index(registers.len());
     registers.extend(temporaries.classes);
-    for op in ops {
+    for op in ops.iter_mut() {
         for value in op.inputs.iter_mut().chain(&mut op.outputs) {
             let temporary = lives[*value as usize].is_some_and(|life| life.temporary);
             *value = slots[*value as usize] + if temporary { first_temporary } else { 0 };
@@ -191,11 +191,8 @@ pub fn allocate(ops: &mut [Op], values: &[Value]) -> Allocation {
             .zip(&op.inputs)
             .for_each(|(head, &input)| *head = input);
     }
-    Allocation {
-        registers,
-        first_temporary,
-        presets,
-    }
+    super::liveness::annotate(ops, index(presets.len()) + 1..first_temporary);
+    Allocation { registers, presets }
 }
 
 /// What happens to a value at an op, in the order in which it happens.

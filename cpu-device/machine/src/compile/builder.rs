@@ -170,7 +170,7 @@ pub fn build<'a>(
     let code = Function {
         ops,
         registers: allocation.registers,
-        first_temporary: allocation.first_temporary,
+
         launch_presets,
         call_presets,
         signature,

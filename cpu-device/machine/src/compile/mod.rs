@@ -9,6 +9,7 @@ mod builder;
 mod control;
 mod decoder;
 mod entry;
+mod liveness;
 mod order;
 mod special;
 mod symbols;

@@ -8,6 +8,7 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 
 use super::footprint::Footprint;
+use super::lanewise::write_linear;
 use super::mask::{Active, CHUNK, LANES, set_bits};
 use super::memory::{Intent, classify};
 use super::register::{Lane, Linear, Reader, Register, Writer};
@@ -183,7 +184,7 @@ impl Access {
         transfer: &T,
     ) -> Outcome {
         let register = cx.register(op.head[1]);
-        if let Some(linear) = register.linear() {
+        if let Some(linear) = register.linear(&cx.active) {
             if let Some(places) = self.strided(cx, (register, linear), T::INTENT) {
                 // SAFETY: `strided` checked the active lanes' bytes.
                 unsafe { transfer.all::<H>(cx, op, places) };
@@ -300,13 +301,17 @@ impl<M: Pod + Send + Sync, R: Lane + From<M>> Transfer for Load<M, R> {
     #[inline(always)]
     unsafe fn all<H: Host>(&self, cx: &Context<'_>, op: &Op, places: impl Places) {
         let (register, active) = (cx.register(op.head[0]), &cx.active);
-        let clobber = cx.may_clobber(op.head[0]);
+        let clobber = cx.may_clobber(op);
         // SAFETY: only active lanes' places are read. A whole chunk with a step of one element
         // is the places of its eight lanes.
         unsafe {
             let read = |lane| places.at(lane).cast::<M>().read_unaligned();
-            if clobber && places.is_single() {
-                return register.set_uniform(R::from(read(active.first)));
+            if places.is_single() {
+                return write_linear::<R>(
+                    cx,
+                    op,
+                    Linear::uniform(R::from(read(active.first)).bits()),
+                );
             }
             let output = if clobber {
                 register.overwrite()
@@ -329,7 +334,12 @@ impl<M: Pod + Send + Sync, R: Lane + From<M>> Transfer for Load<M, R> {
                         #[inline(always)]
                         |first| {
                             places.prefetch::<H, M>(first);
-                            places.at(first).cast::<[M; CHUNK]>().read_unaligned()
+                            let (start, mut values) =
+                                (places.at(first).cast::<M>(), [M::zeroed(); CHUNK]);
+                            for (lane, value) in values.iter_mut().enumerate() {
+                                *value = start.add(lane).read_unaligned();
+                            }
+                            values
                         },
                     );
                 }
@@ -400,15 +410,11 @@ impl<M: Pod + Send + Sync, R: Lane> Transfer for Store<M, R> {
                     if lanes != u8::MAX {
                         return set_bits(lanes.into()).for_each(|lane| write(chunk * CHUNK + lane));
                     }
-                    let (values, mut narrowed) = (values.chunk(chunk), [M::zeroed(); CHUNK]);
-                    for lane in 0..CHUNK {
-                        narrowed[lane] = Self::narrow(values[lane]);
-                    }
                     places.prefetch::<H, M>(chunk * CHUNK);
-                    places
-                        .at(chunk * CHUNK)
-                        .cast::<[M; CHUNK]>()
-                        .write_unaligned(narrowed);
+                    let start = places.at(chunk * CHUNK).cast::<M>();
+                    for (lane, &value) in values.chunk(chunk).iter().enumerate() {
+                        start.add(lane).write_unaligned(Self::narrow(value));
+                    }
                 },
             );
         }

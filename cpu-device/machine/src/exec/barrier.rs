@@ -77,6 +77,12 @@ impl Barriers {
         ticket
     }
 
+    /// Whether so many threads, arriving together, would be the first and the last at a barrier.
+    #[inline]
+    pub fn needs_only(&self, barrier: u64, threads: u32) -> bool {
+        threads == self.live && barrier < BARRIERS as u64 && self.pending == 0
+    }
+
     /// Stops waiting for threads that have exited.
     #[inline]
     pub fn leave(&mut self, threads: u32) {

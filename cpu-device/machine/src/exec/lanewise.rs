@@ -2,13 +2,13 @@
 
 use std::marker::PhantomData;
 
-use super::mask::{CHUNK, Mask, set_bits};
+use super::mask::{CHUNK, LANES, Mask, set_bits};
 use super::register::{Lane, Linear, Register, blend};
 use super::simd::{Host, Simd, Vectorized};
 use super::{Context, Outcome, Trap};
 use crate::FaultKind;
 use crate::code::{Action, Op};
-use crate::types::Class;
+use crate::types::{Class, low};
 
 /// A function that may be called for any lane, active or not, from any thread.
 pub trait Pure: Copy + Send + Sync + 'static {}
@@ -19,9 +19,9 @@ pub trait Rule: Fn([Linear; 3]) -> Option<Linear> + Pure {}
 impl<T: Fn([Linear; 3]) -> Option<Linear> + Pure> Rule for T {}
 
 #[inline(always)]
-fn linear<T: Lane>(register: &Register) -> Option<Linear> {
+fn linear<T: Lane>(cx: &Context<'_>, register: &Register) -> Option<Linear> {
     if T::PRESENT {
-        register.linear()
+        register.linear(&cx.active)
     } else {
         Some(Linear::default())
     }
@@ -31,7 +31,7 @@ fn linear<T: Lane>(register: &Register) -> Option<Linear> {
 #[inline(always)]
 fn write_chunks<H: Host, T: Lane>(cx: &Context<'_>, op: &Op, values: impl Fn(usize) -> [T; CHUNK]) {
     let (output, active) = (cx.register(op.head[0]), &cx.active);
-    if !H::TUNED || !cx.may_clobber(op.head[0]) {
+    if !H::TUNED || !cx.may_clobber(op) {
         let output = output.update();
         for chunk in set_bits(active.chunks) {
             output.merge_chunk(chunk, active.mask.chunk(chunk), values(chunk));
@@ -45,6 +45,17 @@ fn write_chunks<H: Host, T: Lane>(cx: &Context<'_>, op: &Op, values: impl Fn(usi
     );
 }
 
+/// Writes values in closed form to the active lanes of an op's output.
+#[inline(always)]
+pub fn write_linear<T: Lane>(cx: &Context<'_>, op: &Op, linear: Linear) {
+    let output = cx.register(op.head[0]);
+    if cx.may_clobber(op) {
+        output.set_linear::<T>(linear);
+    } else {
+        output.merge_linear(&cx.active, linear);
+    }
+}
+
 struct Map<F, R, Operands>(F, R, PhantomData<Operands>);
 
 impl<A: Lane, B: Lane, C: Lane, D: Lane, F, R: Rule> Vectorized for Map<F, R, (A, B, C, D)>
@@ -56,23 +67,22 @@ where
     #[inline(always)]
     fn run<H: Host>(&self, cx: &mut Context<'_>, op: &Op) -> Outcome {
         let Self(function, rule, _) = *self;
-        let [output, a, b, c] = cx.head(op);
-        if let (Some(x), Some(y), Some(z)) = (linear::<A>(a), linear::<B>(b), linear::<C>(c))
-            && cx.may_clobber(op.head[0])
-        {
-            if x.stride | y.stride | z.stride == 0 {
+        let [_, a, b, c] = cx.head(op);
+        let closed = match (linear::<A>(cx, a), linear::<B>(cx, b), linear::<C>(cx, c)) {
+            (Some(x), Some(y), Some(z)) if x.stride | y.stride | z.stride == 0 => {
                 let (x, y, z) = (
                     A::from_bits(x.base),
                     B::from_bits(y.base),
                     C::from_bits(z.base),
                 );
-                output.set_uniform(function(x, y, z));
-                return Ok(());
+                Some(Linear::uniform(function(x, y, z).bits()))
             }
-            if let Some(result) = rule([x, y, z]) {
-                output.set_linear::<D>(result);
-                return Ok(());
-            }
+            (Some(x), Some(y), Some(z)) => rule([x, y, z]),
+            _ => None,
+        };
+        if let Some(linear) = closed {
+            write_linear::<D>(cx, op, linear);
+            return Ok(());
         }
         let (a, b, c) = (a.read::<A>(), b.read::<B>(), c.read::<C>());
         write_chunks::<H, _>(
@@ -92,26 +102,56 @@ where
     }
 }
 
+/// What is known of a comparison, which may spare trying each lane.
+#[derive(Clone, Copy)]
+pub enum Relation {
+    /// Equality of integers.
+    Equality,
+    /// An order on 32-bit integers.
+    Order {
+        signed: bool,
+    },
+    Other,
+}
+
 struct Test<F, T> {
     function: F,
-    /// For an ordering of 32-bit integers, whether they are signed.
-    ordering: Option<bool>,
+    relation: Relation,
     negated: bool,
     operand: PhantomData<T>,
 }
 
 impl<T: Lane, F: Fn(T, T) -> bool + Pure> Test<F, T> {
-    /// The result, if it can be seen to be the same in all active lanes without trying each.
+    /// The results for operands in closed form, if they can be found without trying each lane.
     #[inline(always)]
-    fn unanimous(&self, cx: &Context<'_>, a: Linear, b: Linear) -> Option<bool> {
+    fn solve(&self, cx: &Context<'_>, a: Linear, b: Linear) -> Option<Mask> {
         let at = |lane| (self.function)(T::from_bits(a.at(lane)), T::from_bits(b.at(lane)));
-        if a.stride | b.stride == 0 {
-            return Some(at(0));
+        let (mut before, mut after) = (cx.active.first, cx.active.last);
+        let first = at(before);
+        match self.relation {
+            _ if a.stride | b.stride == 0 => Some(Mask::splat(first)),
+            Relation::Equality if a.stride == 1 && b.stride == 0 => {
+                let lane = low(b.base.wrapping_sub(a.base)) as usize % LANES;
+                Some((Mask::prefix(lane) ^ Mask::prefix(lane + 1)) & Mask::splat(at(lane)))
+            }
+            Relation::Order { signed } => {
+                // Lines that do not wrap around cross at most once.
+                a.extended(signed).and(b.extended(signed))?;
+                if first == at(after) {
+                    return Some(Mask::splat(first));
+                }
+                while after - before > 1 {
+                    let middle = before.midpoint(after);
+                    (before, after) = if at(middle) == first {
+                        (middle, after)
+                    } else {
+                        (before, middle)
+                    };
+                }
+                Some(Mask::prefix(after) ^ Mask::splat(!first))
+            }
+            _ => None,
         }
-        // Two lines cross at most once.
-        a.extended(self.ordering?).and(b.extended(self.ordering?))?;
-        let first = at(cx.active.first);
-        (first == at(cx.active.last)).then_some(first)
     }
 }
 
@@ -120,10 +160,10 @@ impl<T: Lane, F: Fn(T, T) -> bool + Pure> Vectorized for Test<F, T> {
     fn run<H: Host>(&self, cx: &mut Context<'_>, op: &Op) -> Outcome {
         let [output, a, b, _] = cx.head(op);
         let mut truth = Mask::NONE;
-        if let (Some(a), Some(b)) = (a.linear(), b.linear())
-            && let Some(result) = self.unanimous(cx, a, b)
+        if let (Some(a), Some(b)) = (a.linear(&cx.active), b.linear(&cx.active))
+            && let Some(solved) = self.solve(cx, a, b)
         {
-            truth = Mask::splat(result);
+            truth = solved;
         } else {
             let (a, b) = (a.read::<T>(), b.read::<T>());
             cx.active.for_each_chunk::<H>(
@@ -148,16 +188,16 @@ struct Select<T>(PhantomData<T>);
 impl<T: Lane> Vectorized for Select<T> {
     #[inline(always)]
     fn run<H: Host>(&self, cx: &mut Context<'_>, op: &Op) -> Outcome {
-        let [output, a, b, choice] = cx.head(op);
+        let [_, a, b, choice] = cx.head(op);
         let choice = choice.truth.get() & cx.active.mask;
         let chosen = match choice {
-            _ if choice.is_empty() => b.linear(),
-            _ if choice == cx.active.mask => a.linear(),
+            _ if choice.is_empty() => b.linear(&cx.active),
+            _ if choice == cx.active.mask => a.linear(&cx.active),
             _ => None,
         };
         match chosen {
-            Some(linear) if cx.may_clobber(op.head[0]) => output.set_linear::<T>(linear),
-            _ => {
+            Some(linear) => write_linear::<T>(cx, op, linear),
+            None => {
                 let (a, b) = (a.read::<T>(), b.read::<T>());
                 write_chunks::<H, _>(
                     cx,
@@ -206,16 +246,16 @@ impl Simd {
         self.compile(Map(function, rule, PhantomData))
     }
 
-    /// Sets a predicate. `ordering` marks an order on 32-bit integers, and says if it is signed.
+    /// Sets a predicate.
     pub(crate) fn test<T: Lane>(
         self,
         function: impl Fn(T, T) -> bool + Pure,
-        ordering: Option<bool>,
+        relation: Relation,
         negated: bool,
     ) -> Action {
         self.compile(Test {
             function,
-            ordering,
+            relation,
             negated,
             operand: PhantomData,
         })
@@ -255,7 +295,7 @@ pub fn scalar(function: impl Fn([u64; 4]) -> u64 + Send + Sync + 'static) -> Act
             .inputs
             .iter()
             .all(|&slot| cx.register(slot).uniform().is_some());
-        if uniform && cx.may_clobber(op.head[0]) {
+        if uniform && cx.may_clobber(op) {
             return output.set_all(function(cx.inputs(op, 0)));
         }
         for lane in cx.active.mask.lanes() {

@@ -45,8 +45,16 @@ impl Mask {
     /// The lowest `count` lanes.
     #[inline]
     pub fn prefix(count: usize) -> Self {
-        let word = |n: usize| crate::types::index(count.saturating_sub(64 * n));
-        Self([0, 1, 2, 3].map(|n| !u64::MAX.unbounded_shl(word(n))))
+        static PREFIXES: [Mask; LANES + 1] = {
+            let (mut prefixes, mut lane) = ([Mask::NONE; LANES + 1], 0);
+            while lane < LANES {
+                prefixes[lane + 1] = prefixes[lane];
+                prefixes[lane + 1].0[lane / 64] |= 1 << (lane % 64);
+                lane += 1;
+            }
+            prefixes
+        };
+        PREFIXES[count.min(LANES)]
     }
 
     #[inline]
@@ -217,7 +225,7 @@ impl Active {
             }
             return;
         }
-        for warp in 0..self.dense_warps.min(WARPS) {
+        for warp in 0..self.dense_warps {
             for chunk in 0..WARP / CHUNK {
                 visit(warp * (WARP / CHUNK) + chunk, u8::MAX);
             }

@@ -52,8 +52,8 @@ pub struct Exchange {
 /// All that an action can see and change.
 pub struct Context<'a> {
     registers: &'a [Register],
-    /// In registers from here on, no inactive lane holds a value that it will read.
-    clobber_from: Slot,
+    /// The registers whose inactive lanes will be read, as in [`Op::live`].
+    protected: u64,
     pub active: Active,
     pub memory: Memory<'a>,
     pub block: Dim3,
@@ -79,10 +79,10 @@ impl<'a> Context<'a> {
         ]
     }
 
-    /// Whether a write to a register may change its inactive lanes too.
+    /// Whether an op may change the inactive lanes of its first output too.
     #[inline(always)]
-    pub fn may_clobber(&self, slot: Slot) -> bool {
-        slot >= self.clobber_from
+    pub fn may_clobber(&self, op: &Op) -> bool {
+        op.output_bit & self.protected == 0
     }
 
     /// One lane's inputs, padded with zeros.

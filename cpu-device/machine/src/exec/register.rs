@@ -12,7 +12,7 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 
 use super::footprint::Footprint;
-use super::mask::{CHUNK, CHUNKS, LANES, Mask, WARP, WARPS};
+use super::mask::{Active, CHUNK, CHUNKS, LANES, Mask, WARP, set_bits};
 use crate::types::{Class, low};
 
 /// A type as which lanes are read and written: 4 or 8 bytes, or none for an absent operand.
@@ -122,6 +122,14 @@ impl Linear {
         }
     }
 
+    #[inline(always)]
+    fn cut<T: Lane>(self) -> Self {
+        Self {
+            base: T::from_bits(self.base).bits(),
+            stride: T::from_bits(self.stride).bits(),
+        }
+    }
+
     /// The product, if one factor is uniform.
     #[inline(always)]
     pub fn times(self, other: Self) -> Option<Self> {
@@ -156,6 +164,8 @@ enum Form {
     Linear,
     /// Both `linear` and `lanes` hold them.
     Filled,
+    /// `lanes` holds them, and `linear` also those of the lanes in `truth`.
+    Partly,
     /// Only `lanes` holds them.
     Varying,
     /// As `Varying`, and `footprint` describes them.
@@ -164,7 +174,7 @@ enum Form {
 
 #[repr(C, align(64))]
 pub struct Register {
-    /// The value of a predicate.
+    /// The value of a predicate. For other classes, see [`Form::Partly`].
     pub truth: Cell<Mask>,
     linear: Cell<Linear>,
     footprint: Cell<Option<Box<Footprint>>>,
@@ -203,9 +213,37 @@ impl Register {
         self.class
     }
 
+    /// The active lanes' values in closed form, if that is known.
     #[inline(always)]
-    pub fn linear(&self) -> Option<Linear> {
-        (self.form.get() <= Form::Filled).then(|| self.linear.get())
+    pub fn linear(&self, active: &Active) -> Option<Linear> {
+        let form = self.form.get();
+        let known = form <= Form::Filled
+            || (form == Form::Partly && (active.mask & !self.truth.get()).is_empty());
+        known.then(|| self.linear.get())
+    }
+
+    /// Gives the active lanes their values of `linear`, and remembers that they have them.
+    #[inline(never)]
+    pub fn merge_linear(&self, active: &Active, linear: Linear) {
+        #[inline(always)]
+        fn merge<T: Lane>(register: &Register, active: &Active, linear: Linear) {
+            let lanes = register.update();
+            for chunk in set_bits(active.chunks) {
+                let values = match linear.stride {
+                    0 => [T::from_bits(linear.base); CHUNK],
+                    _ => std::array::from_fn(|lane| T::from_bits(linear.at(chunk * CHUNK + lane))),
+                };
+                lanes.merge_chunk(chunk, active.mask.chunk(chunk), values);
+            }
+            register.linear.set(linear.cut::<T>());
+        }
+        if self.class == Class::Wide {
+            merge::<u64>(self, active, linear)
+        } else {
+            merge::<u32>(self, active, linear)
+        }
+        self.truth.set(active.mask);
+        self.form.set(Form::Partly);
     }
 
     #[inline(always)]
@@ -225,17 +263,11 @@ impl Register {
     /// Gives every lane its value of `linear`, cut to the width of `T`.
     #[inline(always)]
     pub fn set_linear<T: Lane>(&self, linear: Linear) {
-        let (base, stride) = (
-            T::from_bits(linear.base),
-            T::from_bits(linear.stride).bits(),
-        );
-        if stride == 0 {
-            return self.set_uniform(base);
+        let linear = linear.cut::<T>();
+        if linear.stride == 0 {
+            return self.set_uniform(T::from_bits(linear.base));
         }
-        self.linear.set(Linear {
-            base: base.bits(),
-            stride,
-        });
+        self.linear.set(linear);
         self.form.set(Form::Linear);
     }
 
@@ -263,7 +295,7 @@ impl Register {
             ($base:expr, $stride:expr) => {{
                 let mut values = [0, 1, 2, 3, 4, 5, 6, 7];
                 values = values.map(|lane| $base.wrapping_add($stride.wrapping_mul(lane)));
-                for chunk in 0..warps.min(WARPS) * (WARP / CHUNK) {
+                for chunk in 0..warps * (WARP / CHUNK) {
                     self.storage().set_chunk(chunk, values);
                     values = values.map(|value| value.wrapping_add($stride.wrapping_mul(8)));
                 }
@@ -353,7 +385,7 @@ impl Register {
     /// Notes that the footprint which was taken now describes the present values.
     #[inline(always)]
     pub fn mark_surveyed(&self) {
-        if self.form.get() == Form::Varying {
+        if self.form.get() >= Form::Partly {
             self.form.set(Form::Surveyed);
         }
     }

@@ -8,7 +8,7 @@ use crate::Simd;
 use crate::code::{Action, Slot};
 use crate::compile::Decoder;
 use crate::error::Checked;
-use crate::exec::lanewise::logic;
+use crate::exec::lanewise::{Relation, logic};
 use crate::types::Class;
 use crate::types::Type::{self, *};
 
@@ -61,27 +61,37 @@ impl Comparison {
         macro_rules! floats {
             ($float:ty) => {
                 match self.basic {
-                    Basic::Equal => simd.test(|a: $float, b| a == b, None, negated),
-                    Basic::Less => simd.test(|a: $float, b| a < b, None, negated),
-                    Basic::LessOrEqual => simd.test(|a: $float, b| a <= b, None, negated),
+                    Basic::Equal => simd.test(|a: $float, b| a == b, Relation::Other, negated),
+                    Basic::Less => simd.test(|a: $float, b| a < b, Relation::Other, negated),
+                    Basic::LessOrEqual => {
+                        simd.test(|a: $float, b| a <= b, Relation::Other, negated)
+                    }
                     Basic::LessOrGreater => {
-                        simd.test(|a: $float, b| (a < b) | (a > b), None, negated)
+                        simd.test(|a: $float, b| (a < b) | (a > b), Relation::Other, negated)
                     }
-                    Basic::Unordered => {
-                        simd.test(|a: $float, b| a.is_nan() | b.is_nan(), None, negated)
-                    }
+                    Basic::Unordered => simd.test(
+                        |a: $float, b| a.is_nan() | b.is_nan(),
+                        Relation::Other,
+                        negated,
+                    ),
                 }
             };
         }
         match (self.basic, ty.class(), ty.is_signed()) {
             _ if ty == F32 => floats!(f32),
             _ if ty == F64 => floats!(f64),
-            (Basic::Equal, Class::Wide, _) => simd.test(|a: u64, b| a == b, None, negated),
-            (Basic::Equal, ..) => simd.test(|a: u32, b| a == b, None, negated),
-            (_, Class::Wide, true) => simd.test(|a: i64, b| a < b, None, negated),
-            (_, Class::Wide, false) => simd.test(|a: u64, b| a < b, None, negated),
-            (_, _, true) => simd.test(|a: i32, b| a < b, Some(true), negated),
-            (_, _, false) => simd.test(|a: u32, b| a < b, Some(false), negated),
+            (Basic::Equal, Class::Wide, _) => {
+                simd.test(|a: u64, b| a == b, Relation::Equality, negated)
+            }
+            (Basic::Equal, ..) => simd.test(|a: u32, b| a == b, Relation::Equality, negated),
+            (_, Class::Wide, true) => simd.test(|a: i64, b| a < b, Relation::Other, negated),
+            (_, Class::Wide, false) => simd.test(|a: u64, b| a < b, Relation::Other, negated),
+            (_, _, true) => simd.test(|a: i32, b| a < b, Relation::Order { signed: true }, negated),
+            (_, _, false) => simd.test(
+                |a: u32, b| a < b,
+                Relation::Order { signed: false },
+                negated,
+            ),
         }
     }
 

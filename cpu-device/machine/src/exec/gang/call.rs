@@ -58,8 +58,9 @@ impl Gang {
         frame.prepare(grid, &self.place, callee);
         let (from, to) = (&call.signature.arguments, &code.signature.arguments);
         self.pass(path.lanes, (caller_base, from), (base, to));
-        self.park(Path {
+        self.ready.add(Path {
             frame: index,
+            depth: depth + 1,
             pc: 0,
             ..path
         });
@@ -118,6 +119,7 @@ impl Gang {
         );
         let resumed = Path {
             frame: caller,
+            depth: path.depth - 1,
             pc,
             ..path
         };
@@ -128,10 +130,7 @@ impl Gang {
                 (self.frames[caller].base, &call.signature.results),
             );
         }
-        self.park(Path {
-            pc: pc + 1,
-            ..resumed
-        });
+        self.ready.add(resumed.at(pc + 1));
     }
 
     #[inline]

@@ -6,39 +6,24 @@
 //! patience in loops sets the running path aside, so that no thread waits for ever on another.
 
 mod call;
+mod path;
+mod step;
 mod sync;
 
-use super::barrier::{Barriers, Ticket};
+use self::path::{Path, Ready, Wait};
+use self::step::Stepper;
+use super::barrier::Barriers;
 use super::frame::{Frame, Place};
 use super::grid::Grid;
 use super::mask::{Active, LANES, Mask};
 use super::memory::{Memory, Recent, Row};
-use super::{Context, Exchange, Trap, Violation};
+use super::{Context, Exchange, Violation};
 use crate::code::{Edge, Kind, Op};
 use crate::types::low;
 use crate::{Fault, FaultKind, LaunchError};
 
 /// What a gang may spend on [`Edge::cost`]s before it lets others run.
 pub const PATIENCE: u32 = 1 << 14;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
-    Ready,
-    /// Set aside until the gang's next turn.
-    Yielded,
-    /// At a barrier op.
-    Barrier(Ticket),
-    /// At a warp-wide op, for which some lanes are missing.
-    Collective,
-}
-
-#[derive(Clone, Copy)]
-struct Path {
-    lanes: Mask,
-    frame: usize,
-    pc: u32,
-    state: State,
-}
 
 /// What a gang shares with the others of its block.
 pub struct Commons<'a> {
@@ -63,7 +48,8 @@ pub type Halt<T = ()> = Result<T, LaunchError>;
 
 pub struct Gang {
     place: Place,
-    paths: Vec<Path>,
+    ready: Ready,
+    waiting: Vec<(Path, Wait)>,
     /// The kernel's frame is the first. Its lanes are those that have not exited.
     frames: Vec<Frame>,
     local: Vec<Row>,
@@ -77,7 +63,8 @@ impl Default for Gang {
     fn default() -> Self {
         Self {
             place: Place::default(),
-            paths: Vec::new(),
+            ready: Ready::default(),
+            waiting: Vec::new(),
             frames: vec![Frame::default()],
             local: Vec::new(),
             patience: PATIENCE,
@@ -104,12 +91,13 @@ impl Gang {
         (frame.lanes, frame.top) = (lanes, top);
         frame.prepare(grid, &place, grid.entry.function);
         self.reserve_local(top);
-        self.paths.clear();
-        self.paths.push(Path {
+        self.ready.clear();
+        self.waiting.clear();
+        self.ready.add(Path {
             lanes,
             frame: 0,
+            depth: 0,
             pc: 0,
-            state: State::Ready,
         });
     }
 
@@ -133,33 +121,27 @@ impl Gang {
     #[inline]
     pub fn take_turn(&mut self, commons: &mut Commons<'_>) -> Halt<Turn> {
         let mut turn = Turn::Idle;
-        while !self.paths.is_empty() {
-            if let Some((path, stop)) = self.next_path() {
-                self.execute(commons, path, stop)?;
+        loop {
+            if let Some(path) = self.ready.take() {
+                self.execute(commons, path)?;
+            } else if self.waiting.is_empty() {
+                return Ok(turn);
             } else if !self.pass_barriers(commons) && !self.finish_collectives(commons) {
                 break;
             }
             turn = Turn::Ran;
         }
-        for path in self
-            .paths
-            .iter_mut()
-            .filter(|path| path.state == State::Yielded)
-        {
-            (path.state, turn) = (State::Ready, Turn::Yielded);
+        for (path, _) in self.waiting.extract_if(.., |(_, wait)| *wait == Wait::Turn) {
+            self.ready.add(path);
+            turn = Turn::Yielded;
         }
         Ok(turn)
     }
 
     /// The fault of a gang that is stuck, if it has any threads left.
     pub fn deadlock(&self, grid: &Grid<'_>) -> Option<LaunchError> {
-        let path = self.paths.first()?;
-        Some(self.fault(
-            grid,
-            path,
-            path.lanes.lanes().next()?,
-            (FaultKind::Deadlock, None),
-        ))
+        let (path, _) = self.waiting.first()?;
+        Some(self.fault_in(grid, path, (FaultKind::Deadlock, None)))
     }
 
     #[cold]
@@ -180,64 +162,52 @@ impl Gang {
         &grid.function(self.frames[path.frame].function).ops[path.pc as usize]
     }
 
-    /// Adds a path, or its lanes to one that is in the same place and state.
+    /// Sets a path aside, with any other that waits in the same place for the same thing.
     #[inline]
-    fn park(&mut self, path: Path) {
-        let same = |other: &&mut Path| {
-            (other.pc, other.frame, other.state) == (path.pc, path.frame, path.state)
-        };
-        match self.paths.iter_mut().find(same) {
-            Some(other) => other.lanes = other.lanes | path.lanes,
-            None => self.paths.push(path),
+    fn suspend(&mut self, path: Path, wait: Wait) {
+        let mut waiting = self.waiting.iter_mut();
+        match waiting
+            .find(|(other, why)| (other.pc, other.frame, *why) == (path.pc, path.frame, wait))
+        {
+            Some((other, _)) => other.lanes = other.lanes | path.lanes,
+            None => self.waiting.push((path, wait)),
         }
     }
 
-    /// Takes the path to run, and finds the op at which it must stop to let another catch up.
-    #[inline]
-    fn next_path(&mut self) -> Option<(Path, u32)> {
-        if let [only] = self.paths[..] {
-            return self
-                .paths
-                .pop_if(|_| only.state == State::Ready)
-                .map(|path| (path, u32::MAX));
-        }
-        let ready = self.paths.iter().filter(|path| path.state == State::Ready);
-        let rank = |path: &&Path| (!self.frames[path.frame].depth, path.frame, path.pc);
-        let mut chosen = *ready.min_by_key(rank)?;
-        let mut stop = u32::MAX;
-        self.paths.retain(|path| {
-            if path.state != State::Ready || path.frame != chosen.frame {
-                return true;
-            }
-            if path.pc == chosen.pc {
-                chosen.lanes = chosen.lanes | path.lanes;
-            } else {
-                stop = stop.min(path.pc);
-            }
-            path.pc != chosen.pc
-        });
-        Some((chosen, stop))
-    }
-
-    /// What actions see when they run for a path, and the gang's other state that ops need.
+    /// The registers of a path's frame that lanes which cannot run will read.
     #[inline(always)]
-    fn enter<'a>(
-        &'a mut self,
-        commons: &'a mut Commons<'_>,
-        path: &Path,
-    ) -> (Context<'a>, Sides<'a>) {
+    fn held_registers(&self, ops: &[Op], path: &Path) -> u64 {
+        let mut elsewhere = self.frames[path.frame].lanes & !path.lanes;
+        if elsewhere.is_empty() {
+            return 0;
+        }
+        let mut held = 0;
+        for (other, _) in self
+            .waiting
+            .iter()
+            .filter(|(other, _)| other.frame == path.frame)
+        {
+            (held, elsewhere) = (held | ops[other.pc as usize].live, elsewhere & !other.lanes);
+        }
+        // Any lanes that are left are inside a call.
+        let in_calls = self
+            .ready
+            .in_frame(path.frame)
+            .fold(elsewhere, |rest, other| rest & !other.lanes);
+        if in_calls.is_empty() { held } else { u64::MAX }
+    }
+
+    #[inline(always)]
+    fn enter<'a>(&'a mut self, commons: &'a mut Commons<'_>, path: &Path) -> Stepper<'a> {
+        let frame = &self.frames[path.frame];
+        let ops = &commons.grid.function(frame.function).ops;
+        let held = self.held_registers(ops, path);
         if self.active.mask != path.lanes {
             self.active = Active::new(path.lanes);
         }
-        let frame = &self.frames[path.frame];
-        let first_temporary = commons.grid.function(frame.function).first_temporary;
-        let context = Context {
+        let cx = Context {
             registers: &frame.registers,
-            clobber_from: if path.lanes == frame.lanes {
-                0
-            } else {
-                first_temporary
-            },
+            protected: u64::MAX,
             active: self.active,
             memory: Memory {
                 grid: commons.grid,
@@ -248,51 +218,35 @@ impl Gang {
             block: self.place.block,
             first_thread: self.place.first_thread,
         };
-        let sides = Sides {
-            live: self.frames[0].lanes,
-            patience: &mut self.patience,
+        Stepper {
+            cx,
+            ops,
+            ready: &mut self.ready,
             exchange: &mut self.exchange,
-        };
-        (context, sides)
+            barriers: commons.barriers,
+            patience: &mut self.patience,
+            live: self.frames[0].lanes,
+            held,
+        }
     }
 
-    /// Runs a path until it reaches `stop` or an op that changes the set of paths.
+    /// Runs a frame's paths up to an op that the inner loop does not do, and does that op.
     #[inline]
-    fn execute(&mut self, commons: &mut Commons<'_>, mut path: Path, stop: u32) -> Halt {
+    fn execute(&mut self, commons: &mut Commons<'_>, mut path: Path) -> Halt {
         let grid = commons.grid;
-        let ops = &grid.function(self.frames[path.frame].function).ops;
-        let (mut cx, mut sides) = self.enter(commons, &path);
-        let stepped = step(&mut cx, &mut sides, ops, &mut path.pc, stop);
-        if let Err(trap) = stepped {
-            return Err(self.fault(grid, &path, trap.lane, trap.violation));
-        }
-        if path.pc >= stop {
-            self.park(path);
-            return Ok(());
-        }
-        let op = &ops[path.pc as usize];
+        let mut stepper = self.enter(commons, &path);
+        let stepped = stepper.run(&mut path);
+        self.active = stepper.cx.active;
+        stepped.map_err(|trap| self.fault(grid, &path, trap.lane, trap.violation))?;
+        let op = self.op(grid, &path);
         match &op.kind {
             Kind::Jump(edge) => self.follow(grid, path, *edge)?,
             Kind::Branch([taken, other]) => {
                 let truth = self.frames[path.frame].registers[op.head[1] as usize]
                     .truth
                     .get();
-                self.follow(
-                    grid,
-                    Path {
-                        lanes: path.lanes & truth,
-                        ..path
-                    },
-                    *taken,
-                )?;
-                self.follow(
-                    grid,
-                    Path {
-                        lanes: path.lanes & !truth,
-                        ..path
-                    },
-                    *other,
-                )?;
+                self.follow(grid, path.with(path.lanes & truth), *taken)?;
+                self.follow(grid, path.with(path.lanes & !truth), *other)?;
             }
             Kind::Switch(edges) => self.for_each_value(path, op.head[1], |gang, part, value| {
                 let edge = edges.get(low(value) as usize);
@@ -304,11 +258,8 @@ impl Gang {
             Kind::Return => self.return_from(grid, path),
             Kind::Exit => self.exit(commons, path),
             Kind::Barrier(kind) => self.arrive(commons, path, op, *kind)?,
-            Kind::Collective(_) => self.park(Path {
-                state: State::Collective,
-                ..path
-            }),
-            Kind::Compute(_) | Kind::Label(_) => unreachable!("`step` runs these"),
+            Kind::Collective(_) => self.suspend(path, Wait::Collective),
+            Kind::Compute(_) | Kind::Label(_) => unreachable!("the inner loop runs these"),
         }
         Ok(())
     }
@@ -319,22 +270,20 @@ impl Gang {
         self.fault(grid, path, path.lanes.lanes().next().unwrap_or(0), why)
     }
 
-    /// Parks a path, if it has lanes, at the end of an edge.
+    /// Moves a path, if it has lanes, to the end of an edge.
     #[inline]
-    fn follow(&mut self, grid: &Grid<'_>, mut path: Path, edge: Edge) -> Halt {
+    fn follow(&mut self, grid: &Grid<'_>, path: Path, edge: Edge) -> Halt {
         if path.lanes.is_empty() {
             return Ok(());
         }
         if edge.cost >= self.patience {
             grid.check_running()?;
-            (path.state, self.patience) = (State::Yielded, PATIENCE);
+            self.patience = PATIENCE;
+            self.suspend(path.at(edge.target), Wait::Turn);
         } else {
             self.patience -= edge.cost;
+            self.ready.add(path.at(edge.target));
         }
-        self.park(Path {
-            pc: edge.target,
-            ..path
-        });
         Ok(())
     }
 
@@ -354,57 +303,8 @@ impl Gang {
             let value = register.get(first);
             let lanes = rest.lanes.filter(|lane| register.get(lane) == value);
             rest.lanes = rest.lanes ^ lanes;
-            visit(self, Path { lanes, ..rest }, value)?;
+            visit(self, rest.with(lanes), value)?;
         }
         Ok(())
     }
-}
-
-/// The parts of a gang that a running path uses besides its [`Context`].
-struct Sides<'a> {
-    live: Mask,
-    patience: &'a mut u32,
-    exchange: &'a mut Exchange,
-}
-
-/// The inner loop: runs ops for as long as all of the context's lanes stay together.
-#[inline(always)]
-fn step(
-    cx: &mut Context<'_>,
-    sides: &mut Sides<'_>,
-    ops: &[Op],
-    pc: &mut u32,
-    stop: u32,
-) -> Result<(), Box<Trap>> {
-    while *pc < stop {
-        let op = &ops[*pc as usize];
-        if let Kind::Compute(action) = &op.kind {
-            action(cx, op)?;
-            *pc += 1;
-            continue;
-        }
-        let edge = match &op.kind {
-            Kind::Jump(edge) => *edge,
-            Kind::Branch([taken, other]) => {
-                match cx.register(op.head[1]).truth.get() & cx.active.mask {
-                    truth if truth == cx.active.mask => *taken,
-                    truth if truth.is_empty() => *other,
-                    _ => break,
-                }
-            }
-            Kind::Collective(finish) if sync::all_present(cx, op, sides.live) => {
-                sides.exchange.present = Mask::NONE;
-                sync::offer(cx, op, sides.exchange);
-                finish(cx, op, sides.exchange);
-                Edge::to(*pc + 1)
-            }
-            _ => break,
-        };
-        if edge.cost >= *sides.patience {
-            break;
-        }
-        *sides.patience -= edge.cost;
-        *pc = edge.target;
-    }
-    Ok(())
 }

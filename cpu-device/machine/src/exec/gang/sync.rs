@@ -1,6 +1,6 @@
 //! Where threads wait for one another: barriers, and warp-wide ops.
 
-use super::{Commons, Gang, Halt, Path, State};
+use super::{Commons, Gang, Halt, Path, Wait};
 use crate::FaultKind;
 use crate::code::{Barrier, Kind, Op};
 use crate::exec::barrier::BARRIERS;
@@ -63,18 +63,10 @@ impl Gang {
                         [(lanes & truth).count(), (lanes & !truth).count()]
                     });
                     let ticket = commons.barriers.arrive(barrier, expected, threads, votes);
-                    gang.park(match kind {
-                        Barrier::Arrive => Path {
-                            lanes,
-                            pc: path.pc + 1,
-                            ..path
-                        },
-                        _ => Path {
-                            lanes,
-                            state: State::Barrier(ticket),
-                            ..path
-                        },
-                    });
+                    match kind {
+                        Barrier::Arrive => gang.ready.add(path.with(lanes).at(path.pc + 1)),
+                        _ => gang.suspend(path.with(lanes), Wait::Barrier(ticket)),
+                    }
                 };
                 if expected == 0 {
                     let whole = part.lanes == gang.active.mask;
@@ -103,40 +95,36 @@ impl Gang {
     /// Readies the paths whose barriers have opened, and says whether there were any.
     #[inline]
     pub(super) fn pass_barriers(&mut self, commons: &Commons<'_>) -> bool {
-        let mut any = false;
-        for position in 0..self.paths.len() {
-            let path = self.paths[position];
-            let State::Barrier(ticket) = path.state else {
-                continue;
-            };
-            if !commons.barriers.is_open(ticket) {
-                continue;
+        let before = self.waiting.len();
+        self.waiting.retain(|&(path, wait)| match wait {
+            Wait::Barrier(ticket) if commons.barriers.is_open(ticket) => {
+                let frame = &self.frames[path.frame];
+                let op = &commons.grid.function(frame.function).ops[path.pc as usize];
+                if let (Kind::Barrier(kind), Some(&output)) = (&op.kind, op.outputs.first()) {
+                    let result = commons.barriers.result(ticket, *kind);
+                    path.lanes
+                        .lanes()
+                        .for_each(|lane| frame.registers[output as usize].put(lane, result));
+                }
+                self.ready.add(path.at(path.pc + 1));
+                false
             }
-            let op = self.op(commons.grid, &path);
-            if let (Kind::Barrier(kind), Some(&output)) = (&op.kind, op.outputs.first()) {
-                let output = &self.frames[path.frame].registers[output as usize];
-                let result = commons.barriers.result(ticket, *kind);
-                path.lanes.lanes().for_each(|lane| output.put(lane, result));
-            }
-            self.paths[position] = Path {
-                pc: path.pc + 1,
-                state: State::Ready,
-                ..path
-            };
-            any = true;
-        }
-        any
+            _ => true,
+        });
+        self.waiting.len() < before
     }
 
     /// Finishes each warp-wide op whose lanes have all come, by whatever paths, and says whether
     /// there was one.
     pub(super) fn finish_collectives(&mut self, commons: &mut Commons<'_>) -> bool {
-        let is_waiting = |path: &Path| path.state == State::Collective;
-        if !self.paths.iter().any(is_waiting) {
+        let collectives = self
+            .waiting
+            .extract_if(.., |(_, wait)| *wait == Wait::Collective);
+        let waiting: Vec<_> = collectives.map(|(path, _)| path).collect();
+        if waiting.is_empty() {
             return false;
         }
         let grid = commons.grid;
-        let waiting: Vec<_> = self.paths.extract_if(.., |path| is_waiting(path)).collect();
         let mut members = [None; LANES];
         for path in &waiting {
             let named = &self.frames[path.frame].registers[self.op(grid, path).head[1] as usize];
@@ -159,31 +147,27 @@ impl Gang {
             }
         }
         let parts = |lanes: Mask| {
-            let parts = waiting.iter().map(move |path| Path {
-                lanes: path.lanes & lanes,
-                ..*path
-            });
+            let parts = waiting
+                .iter()
+                .map(move |path| path.with(path.lanes & lanes));
             parts.filter(|part| !part.lanes.is_empty())
         };
         self.exchange.present = Mask::NONE;
         for part in parts(complete) {
             let op = self.op(grid, &part);
-            let (cx, sides) = self.enter(commons, &part);
-            offer(&cx, op, sides.exchange);
+            let stepper = self.enter(commons, &part);
+            offer(&stepper.cx, op, stepper.exchange);
         }
         for part in parts(complete) {
             let op = self.op(grid, &part);
             if let Kind::Collective(finish) = &op.kind {
-                let (cx, sides) = self.enter(commons, &part);
-                finish(&cx, op, sides.exchange);
+                let stepper = self.enter(commons, &part);
+                finish(&stepper.cx, op, stepper.exchange);
             }
-            self.park(Path {
-                pc: part.pc + 1,
-                state: State::Ready,
-                ..part
-            });
+            self.ready.add(part.at(part.pc + 1));
         }
-        self.paths.extend(parts(!complete));
+        self.waiting
+            .extend(parts(!complete).map(|part| (part, Wait::Collective)));
         !complete.is_empty()
     }
 }

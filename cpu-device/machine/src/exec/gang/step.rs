@@ -1,0 +1,130 @@
+//! The inner loop: runs the paths of one frame, parting and joining them, until one has to wait,
+//! to call or to leave.
+
+use super::path::{Path, Ready};
+use super::sync;
+use crate::code::{Barrier, Edge, Kind, Op};
+use crate::exec::barrier::Barriers;
+use crate::exec::mask::{Active, Mask};
+use crate::exec::{Context, Exchange, Outcome};
+
+pub struct Stepper<'a> {
+    pub cx: Context<'a>,
+    pub ops: &'a [Op],
+    pub ready: &'a mut Ready,
+    pub exchange: &'a mut Exchange,
+    pub barriers: &'a Barriers,
+    pub patience: &'a mut u32,
+    /// The gang's lanes that have not exited.
+    pub live: Mask,
+    /// The registers that lanes outside `ready` and the running path will read.
+    pub held: u64,
+}
+
+/// Runs actions from the start of `ops`, and counts them.
+#[inline(never)]
+fn run_actions(cx: &mut Context<'_>, ops: &[Op], pc: &mut u32) -> Outcome {
+    for op in ops {
+        let Kind::Compute(action) = &op.kind else {
+            break;
+        };
+        action(cx, op)?;
+        *pc += 1;
+    }
+    Ok(())
+}
+
+impl Stepper<'_> {
+    /// Makes a path the running one, and finds where it must stop to let another catch up.
+    #[inline(always)]
+    fn activate(&mut self, path: &Path) -> usize {
+        if self.cx.active.mask != path.lanes {
+            self.cx.active = Active::new(path.lanes);
+        }
+        let others = || {
+            self.ready
+                .in_frame(path.frame)
+                .map(|other| other.pc as usize)
+        };
+        self.cx.protected = others().fold(self.held, |held, pc| held | self.ops[pc].live);
+        others().next().unwrap_or(self.ops.len())
+    }
+
+    /// Runs until `path`, which may become another of its frame, is at an op for the gang to do.
+    #[inline(always)]
+    pub fn run(&mut self, path: &mut Path) -> Outcome {
+        let mut stop = self.activate(path);
+        loop {
+            if let Some(ops) = self.ops.get(path.pc as usize..stop) {
+                run_actions(&mut self.cx, ops, &mut path.pc)?;
+            }
+            if path.pc as usize >= stop {
+                let next = self
+                    .ready
+                    .take()
+                    .expect("code ends with a transfer, so a path is here");
+                if next.pc == path.pc {
+                    path.lanes = path.lanes | next.lanes;
+                } else {
+                    self.ready.add(std::mem::replace(path, next));
+                }
+                stop = self.activate(path);
+                continue;
+            }
+            let op = &self.ops[path.pc as usize];
+            let edge = match op.kind {
+                Kind::Jump(edge) => edge,
+                Kind::Branch([taken, other]) => {
+                    let truth = self.cx.register(op.head[1]).truth.get() & path.lanes;
+                    if truth == path.lanes {
+                        taken
+                    } else if truth.is_empty() {
+                        other
+                    } else if self.spend(taken.cost.max(other.cost)) {
+                        let mut parts = [
+                            path.with(truth).at(taken.target),
+                            path.with(truth ^ path.lanes).at(other.target),
+                        ];
+                        if taken.target > other.target {
+                            parts.reverse();
+                        }
+                        self.ready.add(parts[1]);
+                        *path = parts[0];
+                        stop = self.activate(path);
+                        continue;
+                    } else {
+                        return Ok(());
+                    }
+                }
+                Kind::Barrier(Barrier::Sync) if self.is_whole_block(op) => Edge::to(path.pc + 1),
+                Kind::Collective(ref finish) if sync::all_present(&self.cx, op, self.live) => {
+                    self.exchange.present = Mask::NONE;
+                    sync::offer(&self.cx, op, self.exchange);
+                    finish(&self.cx, op, self.exchange);
+                    Edge::to(path.pc + 1)
+                }
+                _ => return Ok(()),
+            };
+            if !self.spend(edge.cost) {
+                return Ok(());
+            }
+            path.pc = edge.target;
+        }
+    }
+
+    #[inline(always)]
+    fn spend(&mut self, cost: u32) -> bool {
+        let affordable = cost < *self.patience;
+        *self.patience -= if affordable { cost } else { 0 };
+        affordable
+    }
+
+    /// Whether a barrier op is for the whole block, all of which is here.
+    #[inline(always)]
+    fn is_whole_block(&self, op: &Op) -> bool {
+        let [barrier, threads] = [1, 2].map(|input| self.cx.register(op.head[input]).uniform());
+        threads == Some(0)
+            && barrier
+                .is_some_and(|barrier| self.barriers.needs_only(barrier, self.cx.active.count()))
+    }
+}
