@@ -147,21 +147,26 @@ pub struct Module {
 
 impl Module {
     /// Places each of [`Program::variables`] at its address and writes its initial value, which is
-    /// zero where the text gives none.
+    /// zero where the text gives none. Variables that `keep` picks are left as they are.
     ///
     /// # Safety
     ///
-    /// Each address must be that of writable memory of the variable's size, not otherwise in use.
+    /// Each address must be that of writable memory of the variable's size, which unless it is kept
+    /// is not otherwise in use.
     ///
     /// # Panics
     ///
     /// If there is not one address for each variable.
-    pub unsafe fn new(program: Arc<Program>, addresses: Vec<u64>) -> Self {
+    pub unsafe fn new(
+        program: Arc<Program>,
+        addresses: Vec<u64>,
+        keep: impl Fn(&Variable) -> bool,
+    ) -> Self {
         assert_eq!(addresses.len(), program.variables.len());
         let host = |value: u64| usize::try_from(value).expect("the memory exists");
         let variables = program.variables.iter().zip(&program.initializers);
         for ((variable, initializer), &address) in variables.zip(&addresses) {
-            if variable.size == 0 {
+            if variable.size == 0 || keep(variable) {
                 continue;
             }
             let start = std::ptr::with_exposed_provenance_mut::<u8>(host(address));

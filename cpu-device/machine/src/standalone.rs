@@ -128,7 +128,7 @@ impl Standalone {
         };
         let addresses = program.variables().iter().map(place).collect();
         // SAFETY: each address is that of a new allocation of the variable's size.
-        unsafe { Module::new(Arc::new(program), addresses) }
+        unsafe { Module::new(Arc::new(program), addresses, |_| false) }
     }
 
     /// Runs a kernel, each of whose parameters takes the low bytes of one argument.

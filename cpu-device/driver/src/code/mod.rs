@@ -55,10 +55,10 @@ impl Module {
             .map(place)
             .collect::<Result<_>>()?;
         let addresses = variables.iter().map(|variable| variable.0.start).collect();
-        let kept = sibling.as_ref().map(|_| Snapshot::of_managed(&variables));
+        let keep =
+            |variable: &Variable| sibling.is_some() && variable.kind == VariableKind::Managed;
         // SAFETY: each address is that of a block of its variable's size, which the module holds.
-        let code = unsafe { machine::Module::new(program.clone(), addresses) };
-        drop(kept);
+        let code = unsafe { machine::Module::new(program.clone(), addresses, keep) };
         let module = Arc::new(Self {
             handle: new_handle(),
             context: context.clone(),
@@ -129,36 +129,6 @@ fn place_variable(variable: &Variable, context: &Context, in_library: bool) -> R
         block = block.owned_by(context);
     }
     Ok(Arc::new(Listed(space::insert(block))))
-}
-
-/// The values of managed variables, which are put back on drop. Loading a library into one more
-/// context would otherwise set them to their initial values again.
-struct Snapshot<'a>(Vec<(&'a Block, Vec<u8>)>);
-
-impl<'a> Snapshot<'a> {
-    fn of_managed(variables: &'a [Arc<Listed>]) -> Self {
-        let blocks = variables.iter().map(|variable| &*variable.0);
-        let managed = blocks.filter(|block| matches!(block.kind, Kind::Managed(_)));
-        let read = |block: &Block| {
-            // SAFETY: the block keeps its memory mapped.
-            unsafe { std::slice::from_raw_parts(abi::HostPtr::at(block.start).cast(), block.len) }
-                .to_vec()
-        };
-        Self(managed.map(|block| (block, read(block))).collect())
-    }
-}
-
-impl Drop for Snapshot<'_> {
-    fn drop(&mut self) {
-        for (block, bytes) in &self.0 {
-            // SAFETY: the bytes came from this block, which keeps its memory mapped.
-            unsafe {
-                bytes
-                    .as_ptr()
-                    .copy_to(abi::HostPtr::at(block.start).cast(), bytes.len())
-            };
-        }
-    }
 }
 
 /// The attributes of a kernel that a program has set.

@@ -9,7 +9,13 @@ struct Machine(Simd);
 
 impl Device for Machine {
     fn run(&mut self, ptx: &str, launch: &Launch, arguments: &mut [Argument]) -> Result {
-        let program = Program::link_for(&[Source { name: "test", text: ptx.as_bytes() }], self.0);
+        let program = Program::link_for(
+            &[Source {
+                name: "test",
+                text: ptx.as_bytes(),
+            }],
+            self.0,
+        );
         let device = Standalone::default();
         let module = device.load(program.map_err(|why| Error::Device(why.to_string()))?);
         let pass = |argument: &Argument| match argument {
@@ -22,7 +28,9 @@ impl Device for Machine {
             cooperative: launch.cooperative,
             ..Geometry::new(launch.grid, launch.block)
         };
-        device.run(&module, &launch.kernel, geometry, &values).map_err(|why| Error::Device(why.to_string()))?;
+        device
+            .run(&module, &launch.kernel, geometry, &values)
+            .map_err(|why| Error::Device(why.to_string()))?;
         for (argument, &address) in arguments.iter_mut().zip(&values) {
             if let Argument::Buffer(bytes) = argument {
                 *bytes = device.read(address, bytes.len());
@@ -34,14 +42,22 @@ impl Device for Machine {
 
 fn files() -> Vec<PathBuf> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("cases");
-    folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect()
+    folder
+        .read_dir()
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect()
 }
 
 #[test]
 fn every_file_passes() {
     for simd in Simd::available() {
         let (count, failures) = run_files(&files(), &mut Machine(simd));
-        assert!(count > 0 && failures.is_empty(), "with {simd:?}:\n{}", failures.join("\n"));
+        assert!(
+            count > 0 && failures.is_empty(),
+            "with {simd:?}:\n{}",
+            failures.join("\n")
+        );
     }
 }
 
@@ -54,6 +70,10 @@ fn every_case_fails_on_a_device_that_does_nothing() {
         }
     }
     for case in files().iter().flat_map(|path| Case::read(path).unwrap()) {
-        assert!(matches!(case.run(&mut Idle), Err(Error::Mismatch { .. })), "{}", case.name);
+        assert!(
+            matches!(case.run(&mut Idle), Err(Error::Mismatch { .. })),
+            "{}",
+            case.name
+        );
     }
 }
