@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::CStr;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{
     Arc, Mutex, Once, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard,
 };
@@ -73,6 +73,18 @@ static REGISTRY: RwLock<Registry> = RwLock::new(Registry {
     images: BTreeMap::new(),
     symbols: BTreeMap::new(),
 });
+
+/// How many images have been removed. Each removal may give an address another meaning.
+static REMOVALS: AtomicU64 = AtomicU64::new(0);
+
+/// An entry, [`REMOVALS`] when it was looked up, and its kernel.
+type Found = (HostPtr, u64, Kernel);
+
+thread_local! {
+    /// Spares most launches the search, and the lock that all threads would contend for. The
+    /// length is prime, since entries are aligned.
+    static RECENT: [Cell<Option<Found>>; 61] = const { [const { Cell::new(None) }; 61] };
+}
 
 static EXITING: AtomicBool = AtomicBool::new(false);
 
@@ -148,6 +160,7 @@ pub fn remove_image(id: ImageId) {
     for host in hosts {
         registry.symbols.remove(&(host, id));
     }
+    REMOVALS.fetch_add(1, Ordering::Release);
     drop(registry);
     // Unloading waits for work in flight, which a program that is ending may have abandoned.
     if !EXITING.load(Ordering::Relaxed)
@@ -252,16 +265,17 @@ pub fn variable(host: HostPtr) -> Result<Variable> {
 /// The kernel that an entry stands for: a `__global__` function's address, or a kernel's handle.
 #[inline]
 pub fn kernel(entry: HostPtr) -> Result<Kernel> {
-    if let Some(symbol) = read().find(entry)
-        && let Place::Kernel(known, _) = &symbol.place
-        && let Some(&kernel) = known.get()
-    {
-        return Ok(kernel);
-    }
-    load_kernel(entry)
+    let removals = REMOVALS.load(Ordering::Acquire);
+    RECENT.with(|recent| {
+        let slot = &recent[entry.0 % recent.len()];
+        match slot.get() {
+            Some((known, when, kernel)) if (known, when) == (entry, removals) => Ok(kernel),
+            _ => find_kernel(entry).inspect(|&kernel| slot.set(Some((entry, removals, kernel)))),
+        }
+    })
 }
 
-fn load_kernel(entry: HostPtr) -> Result<Kernel> {
+fn find_kernel(entry: HostPtr) -> Result<Kernel> {
     let Some(symbol) = find_symbol(entry) else {
         return match entry.is_null() || is_in_program(entry) {
             true => Err(INVALID_DEVICE_FUNCTION),
@@ -271,6 +285,9 @@ fn load_kernel(entry: HostPtr) -> Result<Kernel> {
     let Place::Kernel(known, _) = &symbol.place else {
         return Err(INVALID_DEVICE_FUNCTION);
     };
+    if let Some(&kernel) = known.get() {
+        return Ok(kernel);
+    }
     let library = symbol.image.library()?;
     match cu::get(|kernel| cu::cuLibraryGetKernel(kernel, library, Some(symbol.name))) {
         Err(Status::NOT_FOUND) => Err(INVALID_DEVICE_FUNCTION),

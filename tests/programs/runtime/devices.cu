@@ -204,6 +204,14 @@ CASE(a_reset_by_another_thread_keeps_this_ones_device) {
     EXPECT_EQ(current_device(), last);
 }
 
+CASE(a_primary_context_that_the_driver_resets_starts_again) {
+    int changed = 8;
+    CHECK(cudaMemcpyToSymbol(initialized, &changed, sizeof changed));
+    CHECK(cuDevicePrimaryCtxReset(0));
+    EXPECT_EQ(read_initialized(), 7);
+    launch_works();
+}
+
 CASE(the_runtime_works_in_a_context_that_the_program_made) {
     int changed = 8;
     CHECK(cuInit(0));

@@ -88,6 +88,16 @@ CASE(ordinary_arrays_have_no_planes_tiles_or_deferred_memory) {
     EXPECT_ERROR(invalid, cudaMipmappedArrayGetMemoryRequirements(&memory, mipmap, 0));
 }
 
+CASE(a_planar_array_has_a_plane_of_colour_at_half_size) {
+    cudaChannelFormatDesc format = cudaCreateChannelDescNV12();
+    cudaArray_t array, colour;
+    cudaExtent extent;
+    CHECK(cudaMallocArray(&array, &format, 64, 32));
+    CHECK(cudaArrayGetPlane(&colour, array, 1));
+    CHECK(cudaArrayGetInfo(&format, &extent, nullptr, colour));
+    EXPECT(format == cudaCreateChannelDesc<uchar2>() && extent.width == 32 && extent.height == 16);
+}
+
 CASE(linear_memory_is_read_as_integers_or_as_fractions) {
     size_t max_width;
     cudaResourceDesc resource = {}, found;
