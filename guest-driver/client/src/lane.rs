@@ -77,10 +77,18 @@ impl Lane {
             arguments = rest;
         }
         self.make_room(arguments.len())?;
-        if ordered {
-            header.sequence = self.session.sequence.fetch_add(1, Ordering::Relaxed) + 1;
+        if !ordered {
+            return self.push(&header, arguments);
         }
-        self.push(&header, arguments)
+        let sequence = &self.session.sequence;
+        header.sequence = sequence.fetch_add(1, Ordering::SeqCst) + 1;
+        self.push(&header, arguments)?;
+        // The worker looks at other queues only after a gap in a queue's own numbers. A later
+        // command may have looked before this one was there, so its successor needs a gap too.
+        if sequence.load(Ordering::SeqCst) != header.sequence {
+            sequence.fetch_add(1, Ordering::SeqCst);
+        }
+        Ok(())
     }
 
     /// Waits for the reply to the last command, and appends all its parts to `results`.
