@@ -29,8 +29,11 @@ pub struct Capture {
 #[derive(Default)]
 pub struct Registry {
     pub contexts: FxHashMap<Context, ContextInfo>,
-    /// Streams and events, with their contexts.
+    /// Streams and events, with their contexts. Events that other processes can see are left out,
+    /// so that their records and waits are never deferred.
     pub members: Table<Context>,
+    /// The events that have left `members` because a capture may have recorded them.
+    pub captured_events: FxHashSet<Event>,
     pub functions: FxHashMap<Function, KnownFunction>,
     /// The last value set for each attribute of a function or kernel.
     pub function_attributes: FxHashMap<(u64, u32, Device), i32>,
@@ -41,6 +44,9 @@ pub struct Registry {
     pub graph_mirrors: GraphMirrors,
     /// Whether a graph has allocated or freed memory, after which relaunching one can fail.
     pub has_graph_memory: bool,
+    /// Whether a graph has had an event node. A launch's scope does not name such an event, so
+    /// another thread's use of it could pass a deferred launch.
+    pub has_graph_events: bool,
     /// The streams on which captures began, until they end.
     pub captures: Vec<Capture>,
     /// The contexts in which a call has returned an error that stays.

@@ -117,3 +117,15 @@ CASE(synchronous_memory_operations_can_be_asked_for) {
     EXPECT_ERROR(CUDA_ERROR_INVALID_VALUE,
                  cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_IS_MANAGED, memory));
 }
+
+CASE(with_synchronous_operations_a_copy_within_the_device_has_finished_on_return) {
+    start();
+    CUdeviceptr from = new_word(7), to = new_word(0);
+    CUstream independent = new_stream();
+    unsigned on = 1;
+    CHECK(cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, from));
+    CHECK(cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, to));
+    CHECK(cuLaunchHostFunc(nullptr, [](void *) { linger(); }, nullptr));
+    CHECK(cuMemcpyDtoD(to, from, 4));
+    EXPECT_EQ(word_after(independent, to), 7);
+}

@@ -239,3 +239,32 @@ CASE(a_copy_past_the_end_fails_at_once_and_harms_nothing) {
     CHECK(cuCtxSynchronize());
     EXPECT_ON_DEVICE(memory, contents.data, size);
 }
+
+CASE(a_copy_does_not_run_on_into_the_next_allocation) {
+    start();
+    const size_t size = 2 * MiB;
+    Bytes host(2 * size);
+    for (int i = 0; i < 4; i++) {
+        CUdeviceptr memory = allocate(size);
+        allocate(size);
+        EXPECT_ERROR(CUDA_ERROR_INVALID_VALUE, cuMemcpyHtoD(memory, host.data, 2 * size));
+        EXPECT_ERROR(CUDA_ERROR_INVALID_VALUE, cuMemcpyDtoH(host.data, memory, 2 * size));
+    }
+}
+
+CASE(freeing_host_memory_waits_for_the_copy_that_reads_it) {
+    start();
+    CUstream stream = new_stream();
+    CUdeviceptr memory = allocate(MiB);
+    for (Kind kind : {PINNED, REGISTERED, MANAGED}) {
+        Bytes source(MiB, kind);
+        {
+            Buffer from(kind, MiB);
+            from.write(source.data);
+            CHECK(cuLaunchHostFunc(stream, [](void *) { linger(); }, nullptr));
+            CHECK(cuMemcpyAsync(memory, from.address, MiB, stream));
+        }
+        CHECK(cuStreamSynchronize(stream));
+        EXPECT_ON_DEVICE(memory, source.data, MiB);
+    }
+}

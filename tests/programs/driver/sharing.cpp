@@ -118,11 +118,16 @@ CASE(a_shared_event_orders_two_processes) {
             importer.wait();
             Gate gate(stream);
             append(stream, word, 2);
+            Thread opener([&] {
+                usleep(200000);
+                gate.open();
+            });
+            // A backlog keeps a layer that queues calls from passing the record on by chance.
+            for (int i = 0; i < 1100; i++) CHECK(Affine{word, word, 1, 1, 0}.launch(stream));
             // The other process may rely on the record as soon as this call returns.
             CHECK(cuEventRecord(event, stream));
             importer.signal();
             importer.wait();
-            gate.open();
         },
         [](Peer exporter) {
             CUdeviceptr word;
@@ -133,13 +138,11 @@ CASE(a_shared_event_orders_two_processes) {
             CHECK(cuIpcOpenEventHandle(&event, exporter.receive<CUipcEventHandle>()));
             exporter.signal();
             exporter.wait();
-            EXPECT_ERROR(CUDA_ERROR_NOT_READY, cuEventQuery(event));
             CHECK(cuStreamWaitEvent(stream, event, 0));
             append(stream, word, 3);
-            linger();
-            exporter.signal();
             EXPECT_EQ(word_after(stream, word), 123);
             CHECK(cuEventDestroy(event));
+            exporter.signal();
         });
 }
 

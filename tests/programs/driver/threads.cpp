@@ -57,6 +57,19 @@ CASE(a_gate_opened_by_a_pageable_copy_in_a_new_stream) {
     });
 }
 
+CASE(a_gate_opened_after_stream_ordered_allocation) {
+    start();
+    REQUIRE(MEMORY_POOLS_SUPPORTED);
+    CUdeviceptr flag = new_word(0);
+    check_gate(wait_for_value(flag), [&](CUstream in) {
+        CUdeviceptr scratch;
+        CHECK(cuMemAllocAsync(&scratch, 4, in));
+        CHECK(cuMemsetD32Async(scratch, 1, 1, in));
+        CHECK(cuMemFreeAsync(scratch, in));
+        count_up(in, flag);
+    });
+}
+
 CASE(a_spinning_kernel_released_by_a_memset) {
     start();
     CUdeviceptr flag = new_word(0);
@@ -138,6 +151,59 @@ CASE(calls_from_several_threads_keep_their_order_in_one_stream) {
     uint32_t expected = take_turns(
         3, 1500, [&](int, uint32_t turn) { CHECK(Affine{word, word, 1, 3, turn}.launch(stream)); });
     EXPECT_EQ(word_after(stream, word), expected);
+}
+
+CASE(threads_that_are_busy_between_their_turns_keep_their_order_too) {
+    start();
+    const uint32_t turns = 3000;
+    CUstream shared = new_stream();
+    CUdeviceptr words = allocate(16 * KiB);
+    uint32_t *seen = pinned(turns), next = 0;
+    in_parallel(2, [&](int self) {
+        CHECK(cuCtxSetCurrent(context));
+        CUstream own = new_stream();
+        CUevent event = new_event(CU_EVENT_DISABLE_TIMING);
+        Bytes pageable(16 * KiB);
+        for (uint32_t turn = self; turn < turns; turn += 2) {
+            while (__atomic_load_n(&next, __ATOMIC_ACQUIRE) != turn) {
+                CHECK(cuEventRecord(event, own));
+                sched_yield();
+            }
+            CHECK(cuMemcpyDtoHAsync(seen + turn, words, 4, shared));
+            *(uint32_t *)pageable.data = turn + 1;
+            CHECK(cuMemcpyHtoDAsync(words, pageable.data, pageable.size, shared));
+            __atomic_store_n(&next, turn + 1, __ATOMIC_RELEASE);
+        }
+    });
+    CHECK(cuStreamSynchronize(shared));
+    for (uint32_t turn = 1; turn < turns; turn++) EXPECT_EQ(seen[turn], turn);
+}
+
+CASE(an_event_in_a_graph_behind_a_backlog_is_recorded_for_other_threads) {
+    start();
+    CUstream stream = new_stream();
+    CUevent event = new_event();
+    CUgraph graph;
+    CUgraphNode node;
+    CUgraphExec executable;
+    uint32_t *word = pinned();
+    CHECK(cuGraphCreate(&graph, 0));
+    CHECK(cuGraphAddEventRecordNode(&node, graph, nullptr, 0, event));
+    CHECK(cuGraphInstantiate(&executable, graph, 0));
+    CHECK(cuGraphLaunch(executable, stream));
+    Gate gate(stream);
+    Thread opener([&] {
+        usleep(200000);
+        gate.open();
+    });
+    // Just enough to block a driver, so that a layer with a queue of its own takes the rest.
+    for (uint32_t i = 0; i < 1100; i++) count_up(stream, address_of(word));
+    CHECK(cuGraphLaunch(executable, stream));
+    Thread([&] {
+        CHECK(cuCtxSetCurrent(context));
+        CHECK(cuEventSynchronize(event));
+        EXPECT_EQ(*word, 1100);
+    });
 }
 
 CASE(an_event_recorded_by_one_thread_is_awaited_by_the_next) {

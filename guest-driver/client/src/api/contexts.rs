@@ -74,6 +74,20 @@ pub fn cuDevicePrimaryCtxReset_v2(device: Device) -> Result {
     Ok(())
 }
 
+fn note_flags(flags: u32) {
+    crate::copy::note_sync_memops(flags & flags::context::SYNC_MEMOPS != 0);
+}
+
+pub fn cuDevicePrimaryCtxSetFlags_v2(device: Device, flags: u32) -> Result {
+    note_flags(flags);
+    forward::cuDevicePrimaryCtxSetFlags_v2(device, flags)
+}
+
+pub fn cuCtxSetFlags(flags: u32) -> Result {
+    note_flags(flags);
+    forward::cuCtxSetFlags(flags)
+}
+
 pub fn cuCtxCreate_v3(
     created: Out<'_, Context>,
     affinities: Option<&[ExecAffinity]>,
@@ -81,6 +95,7 @@ pub fn cuCtxCreate_v3(
     flags: u32,
     device: Device,
 ) -> Result {
+    note_flags(flags);
     forward::cuCtxCreate_v3(created, affinities, count, flags, device)?;
     session()?.registry.write().contexts.insert(
         created.get()?,

@@ -326,6 +326,28 @@ pub fn cuGraphExecUpdate(
     outcome
 }
 
+pub fn cuGraphAddEventRecordNode(
+    node: Out<'_, GraphNode>,
+    graph: Graph,
+    dependencies: Option<&[GraphNode]>,
+    count: usize,
+    event: Event,
+) -> Result {
+    session()?.registry.write().has_graph_events = true;
+    forward::cuGraphAddEventRecordNode(node, graph, dependencies, count, event)
+}
+
+pub fn cuGraphAddEventWaitNode(
+    node: Out<'_, GraphNode>,
+    graph: Graph,
+    dependencies: Option<&[GraphNode]>,
+    count: usize,
+    event: Event,
+) -> Result {
+    session()?.registry.write().has_graph_events = true;
+    forward::cuGraphAddEventWaitNode(node, graph, dependencies, count, event)
+}
+
 pub fn cuGraphExecDestroy(exec: GraphExec) -> Result {
     forward::cuGraphExecDestroy(exec)?;
     forget(exec.0)
@@ -334,7 +356,7 @@ pub fn cuGraphExecDestroy(exec: GraphExec) -> Result {
 pub fn cuGraphLaunch(exec: GraphExec, stream: Stream) -> Result {
     let session = session()?;
     let registry = session.registry.read();
-    let wait = if registry.has_graph_memory {
+    let wait = if registry.has_graph_memory || registry.has_graph_events {
         Wait::Yes
     } else {
         Wait::UnlessRepeated

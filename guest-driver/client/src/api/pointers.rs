@@ -93,5 +93,6 @@ pub unsafe fn cuPointerGetAttributes(
 
 pub fn cuPointerSetAttribute(value: Option<&u32>, attribute: A, address: DevicePtr) -> Result {
     let shared = find_region(address)?.map_or(address, |(region, own)| region.to_shared(own));
+    crate::copy::note_sync_memops(value != Some(&0));
     forward::cuPointerSetAttribute(value, attribute, shared)
 }

@@ -71,6 +71,9 @@ pub fn cuStreamWaitEvent(stream: Stream, event: Event, flags: u32) -> Result {
     let is_valid =
         flags == 0 && registry.ready(stream).is_some() && registry.event_context(event).is_some();
     drop(registry);
+    if flags & flags::event_wait::EXTERNAL != 0 {
+        session()?.registry.write().has_graph_events = true;
+    }
     forward::cuStreamWaitEvent(Wait::unless(is_valid), stream, event, flags)
 }
 
@@ -159,6 +162,10 @@ pub unsafe fn cuLaunchHostFunc(stream: Stream, function: HostPtr, user_data: Hos
 
 pub fn cuEventCreate(event: Out<'_, Event>, flags: u32) -> Result {
     let id = mint();
+    if flags & flags::event::INTERPROCESS != 0 {
+        event.require()?;
+        return forward::cuEventCreate(Wait::Yes, id, flags).and_then(|()| event.set(id));
+    }
     let is_valid = flags & !(flags::event::BLOCKING_SYNC | flags::event::DISABLE_TIMING) == 0;
     create(event, id, is_valid, |wait| {
         forward::cuEventCreate(wait, id, flags)
@@ -169,7 +176,9 @@ pub fn cuEventDestroy_v2(event: Event) -> Result {
     let session = session()?;
     let exists = session.registry.read().event_context(event).is_some();
     forward::cuEventDestroy_v2(Wait::unless(exists), event)?;
-    session.registry.write().members.remove(event.0);
+    let mut registry = session.registry.write();
+    registry.members.remove(event.0);
+    registry.captured_events.remove(&event);
     Ok(())
 }
 
@@ -183,12 +192,17 @@ pub fn cuEventRecordWithFlags(event: Event, stream: Stream, flags: u32) -> Resul
     let may_be_captured = !registry.captures.is_empty();
     drop(registry);
     forward::cuEventRecordWithFlags(Wait::unless(is_valid), event, stream, flags)?;
+    if is_valid && !may_be_captured {
+        return Ok(());
+    }
+    let mut registry = session.registry.write();
+    registry.has_graph_events |= flags & flags::event_record::EXTERNAL != 0;
     // Waiting for an event that was last recorded in a capture is an error, so it counts as
     // unknown until it is recorded again.
-    if may_be_captured {
-        session.registry.write().members.remove(event.0);
-    } else if !is_valid {
-        let mut registry = session.registry.write();
+    if may_be_captured && registry.event_context(event).is_some() {
+        registry.members.remove(event.0);
+        registry.captured_events.insert(event);
+    } else if !may_be_captured && registry.captured_events.remove(&event) {
         let context = registry.stream_context(stream)?;
         registry.members.insert(event.0, [context.0, 0], context);
     }

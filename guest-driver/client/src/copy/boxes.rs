@@ -2,16 +2,16 @@
 
 use std::ptr;
 
-use margay_abi::{Context, CopySide, HostPtr, Memcpy3D, MemoryType, Result, Status};
+use margay_abi::{CopySide, HostPtr, Memcpy3D, MemoryType, Result, Status};
 use margay_wire::messages::CaptureInfo;
 
 use super::staging::{self, PIECE_LEN, Pace};
 use super::{Claim, Order, Side};
 use crate::api::cuStreamSynchronize;
 use crate::call::Wait;
-use crate::forward;
 use crate::memory::Mirror;
 use crate::session::{Session, session};
+use crate::{forward, thread};
 
 /// One side of a box: where it lives, and how the worker is to be told of it.
 struct Face {
@@ -63,7 +63,7 @@ impl Face {
         let side = Side::locate(
             session,
             &session.registry.read(),
-            Context::NULL,
+            thread::context(),
             address,
             reach,
             claim,
@@ -151,6 +151,7 @@ pub unsafe fn copy_box(copy: &Memcpy3D, order: Order) -> Result {
             Ok(())
         }
         (None, Some(source)) if matches!(from.side, Side::Pageable) => {
+            to.side.confirm(to.address, to.reach)?;
             order.run(session, sides, order.is_blocking, || {
                 staging::upload(
                     session,
@@ -181,6 +182,7 @@ pub unsafe fn copy_box(copy: &Memcpy3D, order: Order) -> Result {
             })
         }
         (Some(destination), None) if matches!(to.side, Side::Pageable) => {
+            from.side.confirm(from.address, from.reach)?;
             order.run(session, sides, true, || {
                 let ask = |index, buffer, wait| {
                     let (origin, piece) = pieces.get(index, buffer);

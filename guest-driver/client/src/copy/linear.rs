@@ -100,6 +100,7 @@ pub unsafe fn copy_linear(
             Ok(())
         }
         (None, Some(source)) if matches!(from, Side::Pageable) => {
+            to.confirm(destination, len)?;
             // SAFETY: passed on to the caller.
             let bytes = unsafe { slice::from_raw_parts(source.cast::<u8>(), len) };
             order.run(session, sides, order.is_blocking, || {
@@ -107,6 +108,7 @@ pub unsafe fn copy_linear(
             })
         }
         (Some(destination), None) if matches!(to, Side::Pageable) => {
+            from.confirm(source, len)?;
             // SAFETY: passed on to the caller.
             order.run(session, sides, true, || unsafe {
                 download(session, destination, copy, order, is_valid)

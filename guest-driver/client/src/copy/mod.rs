@@ -6,10 +6,11 @@ mod staging;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use boxes::{copy_box, for_graph, from_graph};
 pub use linear::{copy_linear, fill};
-use margay_abi::{CaptureStatus, Context, HostPtr, Result, Status, Stream};
+use margay_abi::{CaptureStatus, Context, HostPtr, PointerAttribute, Result, Status, Stream};
 use margay_wire::window::holds;
 pub use staging::Staging;
 
@@ -18,6 +19,14 @@ use crate::forward;
 use crate::memory::{Mirror, RegionKind};
 use crate::registry::Registry;
 use crate::session::Session;
+
+static SYNC_MEMOPS: AtomicBool = AtomicBool::new(false);
+
+/// Notes that the program has asked for plain copies and memsets within a device to block. From
+/// then on each waits for the driver, which knows the memory and contexts that this applies to.
+pub fn note_sync_memops(is_asked: bool) {
+    SYNC_MEMOPS.fetch_or(is_asked, Ordering::Relaxed);
+}
 
 /// Which stream a copy is ordered in, and whether it is the form without `Async`.
 #[derive(Clone, Copy)]
@@ -136,6 +145,26 @@ impl Side {
         })
     }
 
+    /// Refuses a side of a pageable copy that runs past its allocation. The driver would see only
+    /// pieces, each of which might fit the next allocation, and after the host side had been read.
+    fn confirm(&self, address: u64, len: usize) -> Result {
+        if self.is_known() || address == 0 {
+            return Ok(());
+        }
+        let asked = [
+            PointerAttribute::RANGE_START_ADDR,
+            PointerAttribute::RANGE_SIZE,
+        ];
+        let mut answers = [0; 2];
+        forward::margayDescribePointer(address, &asked, &mut answers, 2, 0)?;
+        match answers {
+            // The driver does not say, so it is left to judge the pieces.
+            [0 | u64::MAX, _] => Ok(()),
+            [start, size] if holds(&(start..start.saturating_add(size)), address, len) => Ok(()),
+            _ => Err(Status::INVALID_VALUE),
+        }
+    }
+
     /// The worker's address for the side, which the program gave as `address`.
     #[inline]
     fn shared(&self, address: u64) -> u64 {
@@ -202,6 +231,14 @@ impl Side {
             && sides
                 .iter()
                 .any(|side| !matches!(side, Self::Device { .. }));
-        (if blocks { Wait::Yes } else { if_asynchronous }, blocks)
+        let may_block = blocks || (order.is_blocking && SYNC_MEMOPS.load(Ordering::Relaxed));
+        (
+            if may_block {
+                Wait::Yes
+            } else {
+                if_asynchronous
+            },
+            blocks,
+        )
     }
 }

@@ -122,6 +122,7 @@ impl Argument for NodeParams {
             NodeType::BATCH_MEM_OP => params.member::<MemOpNodeParams>().encode(request)?,
             NodeType::MEM_FREE => request.bytes.put(params.member::<DevicePtr>()),
             NodeType::WAIT_EVENT | NodeType::EVENT_RECORD => {
+                session()?.registry.write().has_graph_events = true;
                 request.bytes.put(params.member::<Event>())
             }
             NodeType::MEMCPY => request.bytes.put(params.member::<MemcpyNodeParams>()),
