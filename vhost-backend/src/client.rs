@@ -11,7 +11,7 @@ use rustix::process::{Signal, pidfd_send_signal};
 
 use crate::chain::Room;
 use crate::errand::Errand;
-use crate::host::{Failure, Worker};
+use crate::host::Worker;
 use crate::limits;
 use crate::reactor::{Mailbox, Serial, Source};
 use crate::request::Refusal;
@@ -139,22 +139,24 @@ impl Client {
         self.is_doomed && self.worker.is_none() && self.pending.is_none()
     }
 
-    /// Leaves the worker at rest or dead, even on failure.
-    pub fn pause(&mut self, deadline: Instant) -> Result<(), Failure> {
-        let Some(worker) = &mut self.worker else {
-            return Ok(());
+    /// Leaves the worker at rest or dead. Does nothing more until after `resume`.
+    pub fn pause(&mut self, deadline: Instant) {
+        let Some(worker) = self.worker.as_mut().filter(|_| !self.is_paused) else {
+            return;
         };
-        let outcome = if self.is_doomed {
-            Ok(())
-        } else {
-            worker.pause(deadline)
-        };
-        self.is_paused = outcome.is_ok() && !self.is_doomed;
-        if !self.is_paused {
+        self.is_paused = true;
+        if !self.is_doomed
+            && let Err(failure) = worker.pause(deadline)
+        {
+            log::warn!(
+                "ended client {}, which did not come to rest for its VM's stop: {failure}",
+                self.serial
+            );
             self.kill();
+        }
+        if self.is_doomed {
             self.await_death();
         }
-        outcome
     }
 
     fn await_death(&self) {
@@ -167,7 +169,7 @@ impl Client {
     }
 
     pub fn resume(&mut self) {
-        let was_paused = std::mem::take(&mut self.is_paused);
+        let was_paused = std::mem::take(&mut self.is_paused) && !self.is_doomed;
         if was_paused
             && self
                 .worker

@@ -4,22 +4,11 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
 
-use crate::rig::{Host, margay};
-
-fn send(signal: &str, process: &Child) {
-    let script = format!("kill -{signal} {}", process.id());
-    assert!(
-        Command::new("sh")
-            .args(["-c", &script])
-            .status()
-            .unwrap()
-            .success()
-    );
-}
+use crate::rig::{Host, margay, send};
 
 #[track_caller]
 fn assert_fails(command: &mut Command, message: &str) {
@@ -100,7 +89,7 @@ fn run_passes_on_a_closed_pipe_and_ctrl_c() {
             .unwrap(),
         "broken"
     );
-    send("INT", &run);
+    send("INT", run.id());
     assert_eq!(run.wait().unwrap().code(), Some(130));
 }
 
@@ -151,7 +140,7 @@ fn the_backend_keeps_qemus_conventions() {
         "not a socket",
     );
     let _vmm = UnixStream::connect(host.socket()).unwrap();
-    send("TERM", &host.backend);
+    send("TERM", host.backend.id());
     assert!(host.backend.wait().unwrap().success());
     assert!(!host.socket().exists());
 

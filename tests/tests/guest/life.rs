@@ -1,11 +1,10 @@
 //! What can happen to a working guest.
 
 use std::fs;
-use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
-use crate::rig::{Host, Vm, eventually};
+use crate::rig::{Host, Vm, eventually, send};
 
 const GONE: &str = "the worker, the backend or the device is gone";
 
@@ -41,14 +40,7 @@ fn a_pause_loses_nothing(host: &Host, vm: &mut Vm, pause: Duration) {
 
 fn a_killed_worker_fails_its_waiter(host: &Host, vm: &mut Vm) {
     let said = vm.disturb("$CLIENT waits_until_it_fails", |_| {
-        let script = format!("kill -KILL {}", host.workers()[0]);
-        assert!(
-            Command::new("sh")
-                .args(["-c", &script])
-                .status()
-                .unwrap()
-                .success()
-        );
+        send("KILL", &host.workers()[0]);
     });
     assert!(said.contains(GONE), "{said}");
     vm.assert_healthy();
@@ -106,8 +98,28 @@ fn the_modules_load_in_any_order(vm: &mut Vm) {
 }
 
 fn leave_a_client_running(host: &Host, vm: &mut Vm) {
-    vm.run("($CLIENT idles &) | head -n 1");
+    vm.run("($CLIENT idles & echo $! >/tmp/idler) | head -n 1");
     assert_eq!(host.workers().len(), 1);
+}
+
+/// While the backend is frozen, a worker lives on and could still write to its client's pages.
+fn pages_stay_pinned_until_the_host_lets_go(host: &Host, vm: &mut Vm) {
+    const PINNED: &str = "cat /sys/class/misc/margay0/pinned_bytes";
+    const TIMEOUT: &str = "/sys/module/margay/parameters/timeout";
+    leave_a_client_running(host, vm);
+    let before = vm.run_as_root(&format!("echo 600 >{TIMEOUT}; {PINNED}"));
+    assert_ne!(before, "0\n");
+
+    send("STOP", host.backend.id());
+    // One waits for the worker's greeting, and must be killable all the same.
+    vm.run("! timeout -sKILL 1 $CLIENT works");
+    let kill = "kill -KILL $(cat /tmp/idler); while [ -e /proc/$(cat /tmp/idler)/exe ]; do :; done";
+    assert_eq!(vm.run(&format!("{kill}; sleep 1; {PINNED}")), before);
+    send("CONT", host.backend.id());
+
+    vm.assert_healthy();
+    eventually(|| host.workers().is_empty());
+    vm.run_as_root(&format!("echo 4 >{TIMEOUT}"));
 }
 
 #[test]
@@ -120,6 +132,7 @@ fn on_linux_6_1() {
     // For longer than the guest waits for a silent backend.
     a_pause_loses_nothing(&host, &mut vm, Duration::from_secs(6));
     a_killed_worker_fails_its_waiter(&host, &mut vm);
+    pages_stay_pinned_until_the_host_lets_go(&host, &mut vm);
     a_killed_backend_fails_its_waiter(&mut host, &mut vm, false);
     the_modules_load_in_any_order(&mut vm);
 }

@@ -1,6 +1,7 @@
 //! A backend process and a guest, each of which a test can do things to.
 
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::AsFd;
@@ -25,6 +26,17 @@ pub fn eventually(mut is_so: impl FnMut() -> bool) {
         assert!(Instant::now() < deadline, "it never happened");
         thread::sleep(Duration::from_millis(20));
     }
+}
+
+pub fn send(signal: &str, pid: impl Display) {
+    let script = format!("kill -{signal} {pid}");
+    assert!(
+        Command::new("sh")
+            .args(["-c", &script])
+            .status()
+            .unwrap()
+            .success()
+    );
 }
 
 pub fn margay() -> Command {
