@@ -93,7 +93,8 @@ CASE(bad_copies_are_refused_and_empty_ones_are_not) {
     EXPECT_ERROR(cudaErrorInvalidValue, cudaMemcpy(device, nullptr, 4, up));
     EXPECT_ERROR(cudaErrorInvalidValue, cudaMemcpy(device, host.data(), host.size(), up));
     EXPECT_ERROR(cudaErrorInvalidValue, cudaMemset(device, 0, host.size()));
-    EXPECT_ERROR(cudaErrorInvalidMemcpyDirection, cudaMemcpy(device, host.data(), 4, cudaMemcpyKind(7)));
+    EXPECT_ERROR(cudaErrorInvalidMemcpyDirection,
+                 cudaMemcpy(device, host.data(), 4, cudaMemcpyKind(7)));
     EXPECT_ERROR(cudaErrorInvalidPitchValue, cudaMemcpy2D(device, 8, host.data(), 16, 16, 2, up));
     EXPECT_ERROR(cudaErrorInvalidValue, cudaMemcpy3D(nullptr));
     CHECK(cudaDeviceSynchronize());
@@ -240,7 +241,8 @@ CASE(copies_cross_devices_without_peer_access) {
                                  {8, 0, 1}, far.pitched(there), last, {30, 3, 2}};
     CHECK(cudaMemcpy3DPeer(&out));
     far.copy(out.dstPos, near, out.srcPos, out.extent);
-    cudaMemcpy3DPeerParms in = {nullptr, {}, out.dstPtr, last, nullptr, {}, out.srcPtr, 0, {9, 4, 3}};
+    cudaMemcpy3DPeerParms in = {nullptr, {},         out.dstPtr, last,     nullptr,
+                                {},      out.srcPtr, 0,          {9, 4, 3}};
     CHECK(cudaMemcpy3DPeerAsync(&in, stream));
     near.copy({}, far, {}, in.extent);
     CHECK(cudaDeviceSynchronize());

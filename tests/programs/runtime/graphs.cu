@@ -267,9 +267,11 @@ CASE(a_graph_allocates_and_frees) {
     cudaGraphNode_t alloc, in, out, release;
     CHECK(cudaGraphAddMemAllocNode(&alloc, graph, nullptr, 0, &params));
     int *number = (int *)params.dptr;
-    CHECK(cudaGraphAddMemcpyNode1D(&in, graph, &alloc, 1, number, source, 4, cudaMemcpyHostToDevice));
+    CHECK(
+        cudaGraphAddMemcpyNode1D(&in, graph, &alloc, 1, number, source, 4, cudaMemcpyHostToDevice));
     cudaGraphNode_t kernel = add_append(graph, number, 5, in);
-    CHECK(cudaGraphAddMemcpyNode1D(&out, graph, &kernel, 1, result, number, 4, cudaMemcpyDeviceToHost));
+    CHECK(cudaGraphAddMemcpyNode1D(&out, graph, &kernel, 1, result, number, 4,
+                                   cudaMemcpyDeviceToHost));
     CHECK(cudaGraphAddMemFreeNode(&release, graph, &out, 1, number));
     CHECK(cudaGraphMemAllocNodeGetParams(alloc, &found));
     CHECK(cudaGraphMemFreeNodeGetParams(release, &freed));

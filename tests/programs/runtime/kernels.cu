@@ -67,7 +67,8 @@ CASE(arguments_arrive_whatever_their_size_and_alignment) {
     size_t offset, size;
     CHECK(cudaFuncGetParamInfo((const void *)mixed, 1, &offset, &size));
     EXPECT(offset == alignof(Big) && size == sizeof(Big));
-    EXPECT_ERROR(cudaErrorInvalidValue, cudaFuncGetParamInfo((const void *)mixed, 4, &offset, &size));
+    EXPECT_ERROR(cudaErrorInvalidValue,
+                 cudaFuncGetParamInfo((const void *)mixed, 4, &offset, &size));
 }
 
 CASE(every_form_of_launch_runs_its_whole_grid) {
@@ -185,8 +186,9 @@ CASE(a_cooperative_grid_meets_at_its_barrier) {
     cudaLaunchConfig_t config = {dim3(2), dim3(32), 0, 0, &cooperative, 1};
     CHECK(cudaLaunchKernelEx(&config, count_then_read, count, seen));
     EXPECT_EQ(fetch(seen), 64 * 64 + 64 * 128);
-    EXPECT_ERROR(cudaErrorCooperativeLaunchTooLarge,
-                 cudaLaunchCooperativeKernel((const void *)count_then_read, 1 << 20, 32, args, 0, 0));
+    EXPECT_ERROR(
+        cudaErrorCooperativeLaunchTooLarge,
+        cudaLaunchCooperativeKernel((const void *)count_then_read, 1 << 20, 32, args, 0, 0));
 }
 
 CASE(variables_are_read_and_written_by_symbol) {
@@ -273,7 +275,8 @@ CASE(a_library_gives_its_kernels_and_variables) {
     EXPECT(cudaLibraryGetUnifiedFunction(&unified, library, "absent") != cudaSuccess);
 
     cudaFuncAttributes attributes;
-    CHECK(cudaKernelSetAttributeForDevice(scale, cudaFuncAttributeMaxDynamicSharedMemorySize, 512, 0));
+    CHECK(cudaKernelSetAttributeForDevice(scale, cudaFuncAttributeMaxDynamicSharedMemorySize, 512,
+                                          0));
     CHECK(cudaFuncGetAttributes(&attributes, (const void *)scale));
     EXPECT_EQ(attributes.maxDynamicSharedSizeBytes, 512);
     CHECK(cudaLibraryUnload(library));

@@ -99,7 +99,8 @@ CASE(events_time_what_lies_between_them) {
     CHECK(cudaEventSynchronize(end));
     CHECK(cudaEventElapsedTime(&milliseconds, start, end));
     EXPECT(milliseconds >= 19);
-    EXPECT_ERROR(cudaErrorInvalidResourceHandle, cudaEventElapsedTime(&milliseconds, start, untimed));
+    EXPECT_ERROR(cudaErrorInvalidResourceHandle,
+                 cudaEventElapsedTime(&milliseconds, start, untimed));
     EXPECT_ERROR(cudaErrorInvalidValue, cudaEventCreateWithFlags(&end, cudaEventInterprocess));
 }
 
@@ -202,7 +203,8 @@ CASE(capture_can_extend_a_graph) {
     cudaGraphNode_t first;
     cudaMemsetParams seven = {number, 0, 7, 4, 1, 1};
     CHECK(cudaGraphAddMemsetNode(&first, graph, nullptr, 0, &seven));
-    CHECK(cudaStreamBeginCaptureToGraph(stream, graph, &first, nullptr, 1, cudaStreamCaptureModeGlobal));
+    CHECK(cudaStreamBeginCaptureToGraph(stream, graph, &first, nullptr, 1,
+                                        cudaStreamCaptureModeGlobal));
     append<<<1, 1, 0, stream>>>(number, 8);
     CHECK(cudaStreamEndCapture(stream, &ended));
     EXPECT_EQ(ended, graph);

@@ -70,7 +70,8 @@ CASE(impossible_arrays_are_refused) {
     cudaArray_t array;
     cudaChannelFormatDesc mixed = {8, 16, 0, 0, cudaChannelFormatKindSigned};
     EXPECT_ERROR(cudaErrorInvalidChannelDescriptor, cudaMallocArray(&array, &mixed, 4, 4));
-    EXPECT_ERROR(cudaErrorInvalidValue, cudaMalloc3DArray(&array, &FLOATS, {4, 4, 5}, cudaArrayCubemap));
+    EXPECT_ERROR(cudaErrorInvalidValue,
+                 cudaMalloc3DArray(&array, &FLOATS, {4, 4, 5}, cudaArrayCubemap));
     EXPECT_ERROR(cudaErrorInvalidValue, cudaMallocArray(&array, &FLOATS, 1 << 30, 4));
 }
 
@@ -201,7 +202,8 @@ CASE(a_surface_reads_and_writes_its_array) {
     CHECK(cudaCreateSurfaceObject(&surface, &resource));
     negate<<<1, dim3(2, 2)>>>(surface);
     float result[4];
-    CHECK(cudaMemcpy2DFromArray(result, 8, resource.res.array.array, 0, 0, 8, 2, cudaMemcpyDefault));
+    CHECK(
+        cudaMemcpy2DFromArray(result, 8, resource.res.array.array, 0, 0, 8, 2, cudaMemcpyDefault));
     EXPECT(result[0] == -1 && result[3] == -4);
     CHECK(cudaGetSurfaceObjectResourceDesc(&found, surface));
     EXPECT(found.resType == cudaResourceTypeArray);

@@ -43,7 +43,8 @@ CASE(properties_agree_with_attributes) {
     EXPECT_EQ(found.maxTexture3D[2], attribute(cudaDevAttrMaxTexture3DDepth, last));
     EXPECT_EQ(found.multiProcessorCount, attribute(cudaDevAttrMultiProcessorCount, last));
     EXPECT_EQ(found.pciBusID, attribute(cudaDevAttrPciBusId, last));
-    EXPECT_EQ(found.sharedMemPerBlockOptin, attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, last));
+    EXPECT_EQ(found.sharedMemPerBlockOptin,
+              attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, last));
     EXPECT_EQ(found.memoryPoolsSupported, attribute(cudaDevAttrMemoryPoolsSupported, last));
     EXPECT_ERROR(cudaErrorInvalidDevice, cudaGetDeviceProperties(&guarded.value, last + 1));
 }
@@ -142,7 +143,8 @@ CASE(a_batch_does_each_of_its_copies) {
 
     cudaStream_t stream = new_stream();
 #if CUDART_VERSION >= 13000
-    CHECK(cudaMemcpyBatchAsync(destinations, sources, sizes, 2, &attributes, &from_the_start, 1, stream));
+    CHECK(cudaMemcpyBatchAsync(destinations, sources, sizes, 2, &attributes, &from_the_start, 1,
+                               stream));
     CHECK(cudaMemcpy3DBatchAsync(1, &box, 0, stream));
 #else
     size_t failed;
@@ -157,9 +159,11 @@ CASE(a_batch_does_each_of_its_copies) {
     EXPECT_BYTES(fetch_bytes(rows + 30, 30).data(), &first[80], 30);
 }
 
-static cudaGraphNode_t add_any(cudaGraph_t graph, cudaGraphNode_t after, cudaGraphNodeParams &params) {
+static cudaGraphNode_t add_any(cudaGraph_t graph, cudaGraphNode_t after,
+                               cudaGraphNodeParams &params) {
     cudaGraphNode_t node;
-    CHECK(V2(cudaGraphAddNode)(&node, graph, after ? &after : nullptr, nullptr, after ? 1 : 0, &params));
+    CHECK(V2(cudaGraphAddNode)(&node, graph, after ? &after : nullptr, nullptr, after ? 1 : 0,
+                               &params));
     return node;
 }
 
@@ -205,7 +209,8 @@ CASE(edges_are_added_listed_and_removed_with_their_data) {
     cudaGraphEdgeData plain = {}, found;
     size_t count = 1;
     CHECK(V2(cudaGraphAddDependencies)(graph, &first, &second, &plain, 1));
-    EXPECT_ERROR(cudaErrorInvalidValue, V2(cudaGraphAddDependencies)(graph, &first, &second, &plain, 1));
+    EXPECT_ERROR(cudaErrorInvalidValue,
+                 V2(cudaGraphAddDependencies)(graph, &first, &second, &plain, 1));
     CHECK(V2(cudaGraphGetEdges)(graph, &from, &to, &found, &count));
     EXPECT(count == 1 && from == first && to == second && found.type == plain.type);
     CHECK(V2(cudaGraphNodeGetDependencies)(second, &to, &found, &count));
@@ -227,7 +232,8 @@ CASE(a_captures_dependencies_are_set_and_read_with_their_data) {
     CHECK(V3(cudaStreamGetCaptureInfo)(stream, &status, nullptr, &graph, &nodes, &edges, &count));
     EXPECT(status == cudaStreamCaptureStatusActive && count == 0);
     cudaGraphNode_t node = add_empty(graph);
-    CHECK(V2(cudaStreamUpdateCaptureDependencies)(stream, &node, nullptr, 1, cudaStreamSetCaptureDependencies));
+    CHECK(V2(cudaStreamUpdateCaptureDependencies)(stream, &node, nullptr, 1,
+                                                  cudaStreamSetCaptureDependencies));
     CHECK(V3(cudaStreamGetCaptureInfo)(stream, &status, nullptr, &graph, &nodes, &edges, &count));
     EXPECT(count == 1 && nodes[0] == node && edges[0].type == cudaGraphDependencyTypeDefault);
     CHECK(cudaStreamEndCapture(stream, &ended));
@@ -266,7 +272,8 @@ CASE(managed_ranges_are_prefetched_and_discarded_in_batches) {
     CHECK(cudaMemPrefetchBatchAsync(starts, &size, 1, &device, &from_the_start, 1, 0, stream));
     EXPECT(last_place() == 0 && *page == 5);
     CHECK(cudaMemDiscardBatchAsync(starts, &size, 1, 0, stream));
-    CHECK(cudaMemDiscardAndPrefetchBatchAsync(starts, &size, 1, &host, &from_the_start, 1, 0, stream));
+    CHECK(cudaMemDiscardAndPrefetchBatchAsync(starts, &size, 1, &host, &from_the_start, 1, 0,
+                                              stream));
     EXPECT_EQ(last_place(), cudaCpuDeviceId);
 }
 
@@ -274,8 +281,10 @@ CASE(atomic_capabilities_agree_with_attributes) {
     const cudaAtomicOperation add = cudaAtomicOperationIntegerAdd;
     unsigned capabilities = ~0u;
     CHECK(cudaDeviceGetHostAtomicCapabilities(&capabilities, &add, 1, 0));
-    EXPECT(capabilities != ~0u && (capabilities || !attribute(cudaDevAttrHostNativeAtomicSupported)));
-    EXPECT_ERROR(cudaErrorInvalidDevice, cudaDeviceGetP2PAtomicCapabilities(&capabilities, &add, 1, 0, 0));
+    EXPECT(capabilities != ~0u &&
+           (capabilities || !attribute(cudaDevAttrHostNativeAtomicSupported)));
+    EXPECT_ERROR(cudaErrorInvalidDevice,
+                 cudaDeviceGetP2PAtomicCapabilities(&capabilities, &add, 1, 0, 0));
     if (device_count() < 2) return;
     int native;
     capabilities = ~0u;
@@ -293,8 +302,8 @@ CASE(the_drivers_failed_calls_are_logged) {
     size_t size = sizeof text;
     int file = mkstemp(path);
     CHECK(cudaLogsCurrent(&position, 0));
-    CHECK(cudaLogsRegisterCallback([](void *, cudaLogLevel, char *, size_t) { messages++; }, nullptr,
-                                   &handle));
+    CHECK(cudaLogsRegisterCallback([](void *, cudaLogLevel, char *, size_t) { messages++; },
+                                   nullptr, &handle));
     EXPECT_ERROR(cudaErrorMemoryAllocation, cudaMalloc(&memory, size_t{1} << 45));
     CHECK(cudaLogsUnregisterCallback(handle));
     CHECK(cudaLogsDumpToFile(nullptr, path, 0));
@@ -311,7 +320,8 @@ CASE(advice_and_prefetches_name_a_device_by_its_ordinal) {
     CHECK(cudaMemPrefetchAsync(page, 4096, cudaCpuDeviceId, 0));
     CHECK(cudaDeviceSynchronize());
     EXPECT_EQ(range_attribute(cudaMemRangeAttributeReadMostly, page, 4096), 1);
-    EXPECT_EQ(range_attribute(cudaMemRangeAttributeLastPrefetchLocation, page, 4096), cudaCpuDeviceId);
+    EXPECT_EQ(range_attribute(cudaMemRangeAttributeLastPrefetchLocation, page, 4096),
+              cudaCpuDeviceId);
 }
 
 CASE(edges_need_no_data) {
@@ -332,7 +342,8 @@ CASE(edges_need_no_data) {
     cudaStream_t stream = new_stream();
     cudaStreamCaptureStatus status;
     const cudaGraphNode_t *nodes;
-    CHECK(cudaStreamBeginCaptureToGraph(stream, graph, nullptr, nullptr, 0, cudaStreamCaptureModeGlobal));
+    CHECK(cudaStreamBeginCaptureToGraph(stream, graph, nullptr, nullptr, 0,
+                                        cudaStreamCaptureModeGlobal));
     CHECK(cudaStreamUpdateCaptureDependencies(stream, &first, 1, cudaStreamAddCaptureDependencies));
     CHECK(cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &nodes, &count));
     EXPECT(count == 1 && nodes[0] == first);
@@ -349,7 +360,8 @@ CASE(the_thread_functions_act_on_the_device) {
     EXPECT(heap == 32 << 20 && cache == cudaFuncCachePreferL1);
 
     int *done = pinned();
-    CHECK(cudaLaunchHostFunc(new_stream(), [](void *done) { usleep(5000), *(int *)done = 1; }, done));
+    CHECK(
+        cudaLaunchHostFunc(new_stream(), [](void *done) { usleep(5000), *(int *)done = 1; }, done));
     CHECK(cudaThreadSynchronize());
     EXPECT_EQ(*done, 1);
     CHECK(cudaThreadExit());
