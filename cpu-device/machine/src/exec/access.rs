@@ -9,9 +9,9 @@ use bytemuck::Pod;
 
 use super::footprint::Footprint;
 use super::lanewise::write_linear;
-use super::mask::{Active, CHUNK, LANES, set_bits};
+use super::mask::{Active, CHUNK, Chunk, LANES, set_bits};
 use super::memory::{Intent, classify};
-use super::register::{Lane, Linear, Reader, Register, Writer};
+use super::register::{Lane, Linear, Reader, Register};
 use super::simd::{Host, Simd, Vectorized};
 use super::{Context, Outcome, Trap};
 use crate::code::{Action, Op};
@@ -31,6 +31,12 @@ struct Access {
 /// The host's pointer for each active lane, checked for one [`Access`].
 trait Places: Copy {
     fn at(self, lane: usize) -> *mut u8;
+    /// The place of a chunk's `n`th lane.
+    #[inline(always)]
+    fn in_chunk(self, chunk: Chunk, n: usize) -> *mut u8 {
+        self.at(chunk.first() + n)
+    }
+
     /// The distance from lane to lane within each wholly active chunk, if it is regular.
     fn step(self) -> Option<isize>;
     /// Whether all lanes have the same place.
@@ -84,6 +90,18 @@ impl Places for Scattered<'_> {
     fn at(self, lane: usize) -> *mut u8 {
         self.anchor
             .wrapping_offset(self.footprint.offsets[lane % LANES] as isize)
+    }
+
+    #[inline(always)]
+    fn in_chunk(self, chunk: Chunk, n: usize) -> *mut u8 {
+        // SAFETY: a chunk lies within the gang.
+        let offset = unsafe {
+            *self
+                .footprint
+                .offsets
+                .get_unchecked(chunk.first() + n % CHUNK)
+        };
+        self.anchor.wrapping_offset(offset as isize)
     }
 
     #[inline(always)]
@@ -253,39 +271,6 @@ impl<T: Transfer> Vectorized for Checked<T> {
 /// Loads an `M` and extends it to the lane type `R`.
 struct Load<M, R>(PhantomData<(M, R)>);
 
-impl<M: Pod, R: Lane + From<M>> Load<M, R> {
-    /// Loads whole chunks by `whole`, and the active lanes of the others one at a time.
-    ///
-    /// # Safety
-    ///
-    /// Each active lane's place must hold an `M`.
-    #[inline(always)]
-    unsafe fn chunks<H: Host>(
-        active: &Active,
-        output: Writer<'_, R>,
-        places: impl Places,
-        whole: impl Fn(usize) -> [M; CHUNK],
-    ) {
-        active.for_each_chunk::<H>(
-            #[inline(always)]
-            |chunk, lanes| {
-                if lanes == u8::MAX {
-                    let (loaded, mut values) = (whole(chunk * CHUNK), [R::default(); CHUNK]);
-                    for lane in 0..CHUNK {
-                        values[lane] = loaded[lane].into();
-                    }
-                    return output.set_chunk(chunk, values);
-                }
-                for lane in set_bits(lanes.into()).map(|lane| chunk * CHUNK + lane) {
-                    // SAFETY: the lane is active.
-                    let value = unsafe { places.at(lane).cast::<M>().read_unaligned() };
-                    output.set_lane(lane, value.into());
-                }
-            },
-        );
-    }
-}
-
 impl<M: Pod + Send + Sync, R: Lane + From<M>> Transfer for Load<M, R> {
     const INTENT: Intent = Intent::Read;
 
@@ -301,70 +286,61 @@ impl<M: Pod + Send + Sync, R: Lane + From<M>> Transfer for Load<M, R> {
     #[inline(always)]
     unsafe fn all<H: Host>(&self, cx: &Context<'_>, op: &Op, places: impl Places) {
         let (register, active) = (cx.register(op.head[0]), &cx.active);
-        let clobber = cx.may_clobber(op);
-        // SAFETY: only active lanes' places are read. A whole chunk with a step of one element
-        // is the places of its eight lanes.
-        unsafe {
-            let read = |lane| places.at(lane).cast::<M>().read_unaligned();
-            if places.is_single() {
-                return write_linear::<R>(
-                    cx,
-                    op,
-                    Linear::uniform(R::from(read(active.first)).bits()),
-                );
-            }
-            let output = if clobber {
-                register.overwrite()
-            } else {
-                register.update()
-            };
-            match if H::TUNED { places.step() } else { None } {
-                Some(0) => Self::chunks::<H>(
-                    active,
-                    output,
-                    places,
-                    #[inline(always)]
-                    |first| [read(first); CHUNK],
-                ),
-                Some(step) if step == size_of::<M>().cast_signed() => {
-                    Self::chunks::<H>(
-                        active,
-                        output,
-                        places,
-                        #[inline(always)]
-                        |first| {
-                            places.prefetch::<H, M>(first);
-                            let (start, mut values) =
-                                (places.at(first).cast::<M>(), [M::zeroed(); CHUNK]);
-                            for (lane, value) in values.iter_mut().enumerate() {
-                                *value = start.add(lane).read_unaligned();
-                            }
-                            values
-                        },
-                    );
-                }
-                _ => for_each_lane::<H>(
-                    active,
-                    #[inline(always)]
-                    |lane| output.set_lane(lane, read(lane).into()),
-                ),
-            }
+        // SAFETY: only active lanes' places are read. In a whole chunk with a step of one element,
+        // those are the eight elements from its first lane's place on.
+        let read = |place: *mut u8| R::from(unsafe { place.cast::<M>().read_unaligned() });
+        if places.is_single() {
+            return write_linear::<R>(
+                cx,
+                op,
+                Linear::uniform(read(places.at(active.first)).bits()),
+            );
+        }
+        let output = if cx.may_clobber(op) {
+            register.overwrite()
+        } else {
+            register.update()
+        };
+        let single = |lane| output.set_lane(lane, read(places.at(lane)));
+        match places.step() {
+            Some(0) if H::TUNED => active.visit::<H>(
+                #[inline(always)]
+                |chunk| output.set_chunk(chunk, [read(places.in_chunk(chunk, 0)); CHUNK]),
+                single,
+            ),
+            Some(step) if H::TUNED && step == size_of::<M>().cast_signed() => active.visit::<H>(
+                #[inline(always)]
+                |chunk| {
+                    places.prefetch::<H, M>(chunk.first());
+                    let (start, mut values) = (places.in_chunk(chunk, 0), [R::default(); CHUNK]);
+                    for (n, value) in values.iter_mut().enumerate() {
+                        *value = read(start.wrapping_add(n * size_of::<M>()));
+                    }
+                    output.set_chunk(chunk, values);
+                },
+                single,
+            ),
+            _ => for_each_place::<H>(
+                active,
+                places,
+                #[inline(always)]
+                |lane, place| output.set_lane(lane, read(place)),
+            ),
         }
     }
 }
 
 /// Visits the active lanes, without a test for each where a whole chunk is active.
 #[inline(always)]
-fn for_each_lane<H: Host>(active: &Active, mut visit: impl FnMut(usize)) {
-    for chunk in set_bits(active.chunks) {
-        let lanes = active.mask.chunk(chunk);
+fn for_each_place<H: Host>(active: &Active, places: impl Places, visit: impl Fn(usize, *mut u8)) {
+    for (chunk, lanes) in active.chunks() {
         if H::TUNED && lanes == u8::MAX {
-            for lane in 0..CHUNK {
-                visit(chunk * CHUNK + lane);
+            for n in 0..CHUNK {
+                visit(chunk.first() + n, places.in_chunk(chunk, n));
             }
         } else {
-            for lane in set_bits(lanes.into()) {
-                visit(chunk * CHUNK + lane);
+            for n in set_bits(lanes.into()) {
+                visit(chunk.first() + n, places.in_chunk(chunk, n));
             }
         }
     }
@@ -394,30 +370,28 @@ impl<M: Pod + Send + Sync, R: Lane> Transfer for Store<M, R> {
     unsafe fn all<H: Host>(&self, cx: &Context<'_>, op: &Op, places: impl Places) {
         let (values, active): (Reader<'_, R>, _) = (cx.register(op.head[2]).read(), &cx.active);
         // SAFETY: as for loads.
-        unsafe {
-            let write = |lane| {
-                places
-                    .at(lane)
-                    .cast::<M>()
-                    .write_unaligned(Self::narrow(values.lane(lane)));
-            };
-            if !H::TUNED || places.step() != Some(size_of::<M>().cast_signed()) {
-                return for_each_lane::<H>(active, write);
-            }
-            active.for_each_chunk::<H>(
+        let write = |place: *mut u8, value| unsafe {
+            place.cast::<M>().write_unaligned(Self::narrow(value))
+        };
+        if !H::TUNED || places.step() != Some(size_of::<M>().cast_signed()) {
+            return for_each_place::<H>(
+                active,
+                places,
                 #[inline(always)]
-                |chunk, lanes| {
-                    if lanes != u8::MAX {
-                        return set_bits(lanes.into()).for_each(|lane| write(chunk * CHUNK + lane));
-                    }
-                    places.prefetch::<H, M>(chunk * CHUNK);
-                    let start = places.at(chunk * CHUNK).cast::<M>();
-                    for (lane, &value) in values.chunk(chunk).iter().enumerate() {
-                        start.add(lane).write_unaligned(Self::narrow(value));
-                    }
-                },
+                |lane, place| write(place, values.lane(lane)),
             );
         }
+        active.visit::<H>(
+            #[inline(always)]
+            |chunk| {
+                places.prefetch::<H, M>(chunk.first());
+                let start = places.in_chunk(chunk, 0);
+                for (n, &value) in values.chunk(chunk).iter().enumerate() {
+                    write(start.wrapping_add(n * size_of::<M>()), value);
+                }
+            },
+            |lane| write(places.at(lane), values.lane(lane)),
+        );
     }
 }
 

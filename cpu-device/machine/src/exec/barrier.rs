@@ -79,8 +79,8 @@ impl Barriers {
 
     /// Whether so many threads, arriving together, would be the first and the last at a barrier.
     #[inline]
-    pub fn needs_only(&self, barrier: u64, threads: u32) -> bool {
-        threads == self.live && barrier < BARRIERS as u64 && self.pending == 0
+    pub fn need_only(&self, threads: u32) -> bool {
+        threads == self.live && self.pending == 0
     }
 
     /// Stops waiting for threads that have exited.

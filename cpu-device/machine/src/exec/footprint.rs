@@ -1,7 +1,10 @@
 //! The pattern of the addresses in a register, worked out once and used by every access through it.
 
-use super::mask::{Active, CHUNK, LANES, Mask, set_bits};
-use super::register::{Lane, Register, blend};
+use std::cell::Cell;
+use std::ops::Range;
+
+use super::mask::{Active, CHUNK, LANES, Mask};
+use super::register::{Lane, Register};
 use crate::types::{Class, low};
 
 /// Where the active lanes' addresses lie, relative to the first of them.
@@ -39,65 +42,67 @@ impl Footprint {
         })
     }
 
+    /// The loops run over whole slices, which compilers vectorize well.
     #[inline(always)]
     pub fn survey(&mut self, register: &Register, active: &Active) {
-        self.lanes = active.mask;
-        self.anchor = register.get(active.first);
+        let span = active.first..active.last + 1;
+        let gaps = Mask::prefix(span.end) ^ Mask::prefix(span.start) ^ active.mask;
+        (self.lanes, self.anchor) = (active.mask, register.get(active.first));
         self.compact = match register.class() {
-            Class::Wide => self.measure::<u64>(register, active),
-            _ => self.measure::<u32>(register, active),
+            Class::Wide => self.measure::<u64>(register, span.clone(), gaps),
+            _ => self.measure::<u32>(register, span.clone(), gaps),
         };
-        let whole = set_bits(active.chunks).find(|&chunk| active.mask.chunk(chunk) == u8::MAX);
-        let pair = &self.offsets[whole.unwrap_or(0) * CHUNK..];
-        let step = pair[1].wrapping_sub(pair[0]);
-        let ramp = [0, 1, 2, 3, 4, 5, 6, 7].map(|lane: i32| lane.wrapping_mul(step));
-        let (mut lowest, mut highest, mut any_bits) = ([0; CHUNK], [0; CHUNK], [0; CHUNK]);
-        let mut irregular = [0; CHUNK];
-        for chunk in set_bits(active.chunks) {
-            let offsets = self.offsets.as_chunks::<CHUNK>().0[chunk];
-            let whole = -i32::from(active.mask.chunk(chunk) == u8::MAX);
-            for lane in 0..CHUNK {
-                lowest[lane] = lowest[lane].min(offsets[lane]);
-                highest[lane] = highest[lane].max(offsets[lane]);
-                any_bits[lane] |= offsets[lane];
-                irregular[lane] |= (offsets[lane] ^ offsets[0].wrapping_add(ramp[lane])) & whole;
-            }
+        let offsets = &self.offsets[span.clone()];
+        let (mut lowest, mut highest, mut any_bits) = (0, 0, 0);
+        for &offset in offsets {
+            (lowest, highest, any_bits) =
+                (offset.min(lowest), offset.max(highest), offset | any_bits);
         }
-        self.lowest = lowest.into_iter().fold(0, i32::min);
-        self.highest = highest.into_iter().fold(0, i32::max);
-        self.any_bits = any_bits
-            .into_iter()
-            .fold(0, |all, bits| all | bits)
-            .cast_unsigned();
-        // Offsets that wrap around within a chunk only look regular.
-        let unwrapped = self
-            .highest
-            .checked_sub(self.lowest)
-            .is_some_and(|span| span < 1 << 30);
-        self.step = (unwrapped && irregular == [0; CHUNK]).then_some(step);
+        (self.lowest, self.highest, self.any_bits) = (lowest, highest, any_bits.cast_unsigned());
+        // The first offset is 0. Offsets that wrap around within a chunk would only look regular.
+        self.step = offsets
+            .get(1)
+            .copied()
+            .filter(|_| gaps.is_empty() && highest.abs_diff(lowest) < 1 << 30);
+        if let Some(step) = self.step {
+            let mut irregular = 0;
+            for ((&next, &previous), &inner) in
+                offsets[1..].iter().zip(offsets).zip(&HAS_NEXT[span])
+            {
+                irregular |= (next.wrapping_sub(previous) ^ step) & inner;
+            }
+            self.step.take_if(|_| irregular != 0);
+        }
     }
 
-    /// Records the offsets, with 0 for inactive lanes, and says whether they all fit.
+    /// Records the offsets in a span, with 0 for its gaps, and says whether they all fit.
     #[inline(always)]
-    fn measure<T: Lane>(&mut self, register: &Register, active: &Active) -> bool {
-        let (addresses, anchor) = (register.read::<T>(), self.anchor);
-        let mut excess = [0; CHUNK];
-        for chunk in set_bits(active.chunks) {
-            let mut addresses = addresses.chunk(chunk);
-            let lanes = active.mask.chunk(chunk);
-            if lanes != u8::MAX {
-                addresses = blend(lanes, addresses, [T::from_bits(anchor); CHUNK]);
+    fn measure<T: Lane>(&mut self, register: &Register, span: Range<usize>, gaps: Mask) -> bool {
+        let (addresses, anchor, mut excess) = (register.cells::<T>(), self.anchor, 0);
+        let mut measure = |offset: &mut i32, address: &Cell<T>| {
+            let distance = address.get().bits().wrapping_sub(anchor);
+            *offset = low(distance).cast_signed();
+            excess |= distance.wrapping_add(1 << 31);
+        };
+        if gaps.is_empty() {
+            for (offset, address) in self.offsets[span.clone()].iter_mut().zip(&addresses[span]) {
+                measure(offset, address);
             }
-            let mut offsets = [0; CHUNK];
-            for lane in 0..CHUNK {
-                let offset = addresses[lane].bits().wrapping_sub(anchor);
-                offsets[lane] = low(offset).cast_signed();
-                if size_of::<T>() == 8 {
-                    excess[lane] |= offset.wrapping_add(1 << 31);
-                }
+        } else {
+            self.offsets[span].fill(0);
+            for lane in self.lanes.lanes() {
+                measure(&mut self.offsets[lane % LANES], &addresses[lane % LANES]);
             }
-            self.offsets.as_chunks_mut::<CHUNK>().0[chunk] = offsets;
         }
-        excess.into_iter().fold(0, |all, bits| all | bits) >> 32 == 0
+        size_of::<T>() < 8 || excess >> 32 == 0
     }
 }
+
+/// All ones for each lane but the last of its chunk.
+static HAS_NEXT: [i32; LANES] = {
+    let (mut table, mut lane) = ([-1; LANES], CHUNK - 1);
+    while lane < LANES {
+        (table[lane], lane) = (0, lane + CHUNK);
+    }
+    table
+};

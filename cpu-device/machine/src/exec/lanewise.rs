@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::mask::{CHUNK, LANES, Mask, set_bits};
+use super::mask::{CHUNK, Chunk, LANES, Mask, WARP};
 use super::register::{Lane, Linear, Register, blend};
 use super::simd::{Host, Simd, Vectorized};
 use super::{Context, Outcome, Trap};
@@ -29,20 +29,23 @@ fn linear<T: Lane>(cx: &Context<'_>, register: &Register) -> Option<Linear> {
 
 /// Writes `values(chunk)` to the active lanes of an op's output.
 #[inline(always)]
-fn write_chunks<H: Host, T: Lane>(cx: &Context<'_>, op: &Op, values: impl Fn(usize) -> [T; CHUNK]) {
-    let (output, active) = (cx.register(op.head[0]), &cx.active);
-    if !H::TUNED || !cx.may_clobber(op) {
-        let output = output.update();
-        for chunk in set_bits(active.chunks) {
-            output.merge_chunk(chunk, active.mask.chunk(chunk), values(chunk));
+fn write_chunks<H: Host, T: Lane>(cx: &Context<'_>, op: &Op, values: impl Fn(Chunk) -> [T; CHUNK]) {
+    let output = cx.register(op.head[0]);
+    if H::TUNED && cx.may_clobber(op) {
+        let output = output.overwrite();
+        for warp in cx.active.warps() {
+            Chunk::for_warp(
+                warp,
+                #[inline(always)]
+                |chunk| output.set_chunk(chunk, values(chunk)),
+            );
         }
-        return;
+    } else {
+        let output = output.update();
+        for (chunk, lanes) in cx.active.chunks() {
+            output.merge_chunk(chunk, lanes, values(chunk));
+        }
     }
-    let output = output.overwrite();
-    active.for_each_chunk::<H>(
-        #[inline(always)]
-        |chunk, _| output.set_chunk(chunk, values(chunk)),
-    );
 }
 
 /// Writes values in closed form to the active lanes of an op's output.
@@ -166,17 +169,22 @@ impl<T: Lane, F: Fn(T, T) -> bool + Pure> Vectorized for Test<F, T> {
             truth = solved;
         } else {
             let (a, b) = (a.read::<T>(), b.read::<T>());
-            cx.active.for_each_chunk::<H>(
-                #[inline(always)]
-                |chunk, _| {
-                    let (a, b) = (a.chunk(chunk), b.chunk(chunk));
-                    let mut results = [0; CHUNK];
-                    for lane in 0..CHUNK {
-                        results[lane] = -i32::from((self.function)(a[lane], b[lane]));
-                    }
-                    *truth.chunk_mut(chunk) = H::signs(results);
-                },
-            );
+            for warp in cx.active.warps() {
+                let mut word = 0;
+                Chunk::for_warp(
+                    warp,
+                    #[inline(always)]
+                    |chunk| {
+                        let (a, b) = (a.chunk(chunk), b.chunk(chunk));
+                        let mut results = [0; CHUNK];
+                        for lane in 0..CHUNK {
+                            results[lane] = -i32::from((self.function)(a[lane], b[lane]));
+                        }
+                        word |= u32::from(H::signs(results)) << (chunk.first() % WARP);
+                    },
+                );
+                *truth.warp_mut(warp) = word;
+            }
         }
         output.merge_truth(cx.active.mask, truth ^ Mask::splat(self.negated));
         Ok(())
@@ -203,7 +211,7 @@ impl<T: Lane> Vectorized for Select<T> {
                     cx,
                     op,
                     #[inline(always)]
-                    |chunk| blend(choice.chunk(chunk), a.chunk(chunk), b.chunk(chunk)),
+                    |chunk| blend(chunk.lanes(&choice), a.chunk(chunk), b.chunk(chunk)),
                 );
             }
         }

@@ -94,13 +94,8 @@ impl Mask {
     }
 
     #[inline]
-    pub fn chunk(&self, chunk: usize) -> u8 {
+    fn chunk(&self, chunk: usize) -> u8 {
         cast_ref::<_, [u8; CHUNKS]>(self)[chunk % CHUNKS]
-    }
-
-    #[inline]
-    pub fn chunk_mut(&mut self, chunk: usize) -> &mut u8 {
-        &mut cast_mut::<_, [u8; CHUNKS]>(self)[chunk % CHUNKS]
     }
 
     /// Each warp that has a lane in the set, with those lanes.
@@ -177,14 +172,61 @@ impl Not for Mask {
     }
 }
 
+/// Eight adjacent lanes of a gang. Its first lane is split in two so that, in a loop over a warp,
+/// the second part is a constant.
+#[derive(Clone, Copy)]
+pub struct Chunk {
+    start: usize,
+    within: usize,
+}
+
+impl Chunk {
+    #[inline(always)]
+    pub fn new(index: usize) -> Self {
+        Self {
+            start: index % CHUNKS * CHUNK,
+            within: 0,
+        }
+    }
+
+    /// Visits the four chunks of a warp.
+    #[inline(always)]
+    pub fn for_warp(warp: usize, mut visit: impl FnMut(Self)) {
+        for part in 0..WARP / CHUNK {
+            visit(Self {
+                start: warp % WARPS * WARP,
+                within: part * CHUNK,
+            });
+        }
+    }
+
+    /// Its lanes in a set.
+    #[inline(always)]
+    pub fn lanes(self, mask: &Mask) -> u8 {
+        mask.chunk(self.first() / CHUNK)
+    }
+
+    /// Its first lane, which is at most `LANES - CHUNK`.
+    #[inline(always)]
+    pub fn first(self) -> usize {
+        self.start + self.within
+    }
+
+    /// Its first lane if `spread` is all ones, and if it is 0, that of a chunk of warp 0.
+    #[inline(always)]
+    pub fn first_masked(self, spread: usize) -> usize {
+        (self.start & spread) + self.within
+    }
+}
+
 /// The lanes that an op runs for, in the forms that loops over them want.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Active {
     pub mask: Mask,
     /// One bit for each chunk that has an active lane.
-    pub chunks: u32,
-    /// If the lanes are exactly the first few warps, how many; otherwise 0.
-    pub dense_warps: usize,
+    chunks: u32,
+    /// One bit for each warp that has an active lane.
+    warps: u32,
     pub first: usize,
     pub last: usize,
 }
@@ -197,37 +239,53 @@ impl Active {
         let (lowest, highest) = (chunks.trailing_zeros() as usize, chunks.ilog2() as usize);
         let first = lowest * CHUNK + mask.chunk(lowest).trailing_zeros() as usize;
         let last = highest * CHUNK + CHUNK - 1 - mask.chunk(highest).leading_zeros() as usize;
-        let warps = last / WARP + 1;
-        let dense = first == 0 && mask == Mask::prefix(warps * WARP);
+        // Folds each group of four bits into its lowest, then closes the gaps.
+        let mut warps = chunks | chunks >> 2;
+        warps = (warps | warps >> 1) & 0x1111_1111;
+        warps = (warps | warps >> 3) & 0x0303_0303;
+        warps = (warps | warps >> 6) & 0x000f_000f;
         Self {
             mask,
             chunks,
-            dense_warps: if dense { warps } else { 0 },
+            warps: (warps | warps >> 12) & 0xff,
             first,
             last,
         }
     }
 
-    #[inline]
-    pub fn count(&self) -> u32 {
-        match self.dense_warps {
-            0 => self.mask.count(),
-            warps => crate::types::index(warps * WARP),
-        }
+    /// Each warp that has an active lane.
+    #[inline(always)]
+    pub fn warps(&self) -> impl Iterator<Item = usize> + use<> {
+        set_bits(self.warps)
     }
 
-    /// Calls `visit` with the index and the lanes of each chunk that has an active lane.
+    /// Each chunk that has an active lane, with those lanes.
     #[inline(always)]
-    pub fn for_each_chunk<H: Host>(&self, mut visit: impl FnMut(usize, u8)) {
-        if !H::TUNED || self.dense_warps == 0 {
-            for chunk in set_bits(self.chunks) {
-                visit(chunk, self.mask.chunk(chunk));
+    pub fn chunks(&self) -> impl Iterator<Item = (Chunk, u8)> {
+        set_bits(self.chunks).map(
+            #[inline(always)]
+            |chunk| (Chunk::new(chunk), self.mask.chunk(chunk)),
+        )
+    }
+
+    /// Calls `whole` for each wholly active chunk, and `single` for each other active lane.
+    #[inline(always)]
+    pub fn visit<H: Host>(&self, whole: impl Fn(Chunk) + Copy, single: impl Fn(usize)) {
+        for warp in self.warps() {
+            let mut lanes = self.mask.warp(warp);
+            if H::TUNED && lanes == u32::MAX {
+                Chunk::for_warp(warp, whole);
+                continue;
             }
-            return;
-        }
-        for warp in 0..self.dense_warps {
-            for chunk in 0..WARP / CHUNK {
-                visit(warp * (WARP / CHUNK) + chunk, u8::MAX);
+            while lanes != 0 {
+                let lane = lanes.trailing_zeros() as usize;
+                if H::TUNED && lane.is_multiple_of(CHUNK) && !(lanes >> lane) & 0xff == 0 {
+                    whole(Chunk::new((warp * WARP + lane) / CHUNK));
+                    lanes &= !(0xff << lane);
+                } else {
+                    single((warp * WARP + lane) % LANES);
+                    lanes &= lanes - 1;
+                }
             }
         }
     }

@@ -4,7 +4,7 @@
 //! evenly from lane to lane. Those are kept as two numbers and cost one scalar operation.
 //!
 //! An op's output may be one of its inputs, so all access is by value through shared references,
-//! as with [`Cell`]. No reference to the lanes is ever made.
+//! as with [`Cell`].
 
 use std::cell::{Cell, UnsafeCell};
 use std::marker::PhantomData;
@@ -12,7 +12,7 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 
 use super::footprint::Footprint;
-use super::mask::{Active, CHUNK, CHUNKS, LANES, Mask, WARP, set_bits};
+use super::mask::{Active, CHUNK, Chunk, LANES, Mask, WARP};
 use crate::types::{Class, low};
 
 /// A type as which lanes are read and written: 4 or 8 bytes, or none for an absent operand.
@@ -158,8 +158,10 @@ impl Linear {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd)]
 enum Form {
-    /// `linear` with a stride of 0, and `splat`, hold the value.
+    /// `linear`, with a stride of 0, holds the value.
     Uniform,
+    /// As `Uniform`, and `splat` holds a warp of it.
+    Splat,
     /// Only `linear` holds the values.
     Linear,
     /// Both `linear` and `lanes` hold them.
@@ -182,7 +184,7 @@ pub struct Register {
     class: Class,
     /// The warps of its gang. Lanes beyond them are never filled in.
     warps: u8,
-    splat: UnsafeCell<[u64; CHUNK]>,
+    splat: UnsafeCell<[u64; WARP]>,
     lanes: UnsafeCell<[u64; LANES]>,
 }
 
@@ -195,7 +197,7 @@ impl Default for Register {
             form: Cell::new(Form::Uniform),
             class: Class::Narrow,
             warps: 0,
-            splat: UnsafeCell::new([0; CHUNK]),
+            splat: UnsafeCell::new([0; WARP]),
             lanes: UnsafeCell::new([0; LANES]),
         }
     }
@@ -228,12 +230,12 @@ impl Register {
         #[inline(always)]
         fn merge<T: Lane>(register: &Register, active: &Active, linear: Linear) {
             let lanes = register.update();
-            for chunk in set_bits(active.chunks) {
+            for (chunk, chosen) in active.chunks() {
                 let values = match linear.stride {
                     0 => [T::from_bits(linear.base); CHUNK],
-                    _ => std::array::from_fn(|lane| T::from_bits(linear.at(chunk * CHUNK + lane))),
+                    _ => std::array::from_fn(|lane| T::from_bits(linear.at(chunk.first() + lane))),
                 };
-                lanes.merge_chunk(chunk, active.mask.chunk(chunk), values);
+                lanes.merge_chunk(chunk, chosen, values);
             }
             register.linear.set(linear.cut::<T>());
         }
@@ -248,7 +250,7 @@ impl Register {
 
     #[inline(always)]
     pub fn uniform(&self) -> Option<u64> {
-        (self.form.get() == Form::Uniform).then(|| self.linear.get().base)
+        (self.form.get() <= Form::Splat).then(|| self.linear.get().base)
     }
 
     /// Gives every lane the same value.
@@ -256,19 +258,18 @@ impl Register {
     pub fn set_uniform<T: Lane>(&self, value: T) {
         self.linear.set(Linear::uniform(value.bits()));
         self.form.set(Form::Uniform);
-        // SAFETY: the splat holds a chunk of the widest lane type, and nothing borrows it.
-        unsafe { self.splat.get().cast::<[T; CHUNK]>().write([value; CHUNK]) }
     }
 
     /// Gives every lane its value of `linear`, cut to the width of `T`.
     #[inline(always)]
     pub fn set_linear<T: Lane>(&self, linear: Linear) {
         let linear = linear.cut::<T>();
-        if linear.stride == 0 {
-            return self.set_uniform(T::from_bits(linear.base));
-        }
         self.linear.set(linear);
-        self.form.set(Form::Linear);
+        self.form.set(if linear.stride == 0 {
+            Form::Uniform
+        } else {
+            Form::Linear
+        });
     }
 
     /// Gives every lane the same value, whatever the class.
@@ -296,7 +297,7 @@ impl Register {
                 let mut values = [0, 1, 2, 3, 4, 5, 6, 7];
                 values = values.map(|lane| $base.wrapping_add($stride.wrapping_mul(lane)));
                 for chunk in 0..warps * (WARP / CHUNK) {
-                    self.storage().set_chunk(chunk, values);
+                    self.storage().set_chunk(Chunk::new(chunk), values);
                     values = values.map(|value| value.wrapping_add($stride.wrapping_mul(8)));
                 }
             }};
@@ -313,18 +314,37 @@ impl Register {
     #[inline(always)]
     pub fn read<T: Lane>(&self) -> Reader<'_, T> {
         let form = self.form.get();
-        if T::PRESENT && form == Form::Linear {
-            self.fill();
+        if form > Form::Splat || !T::PRESENT {
+            if form == Form::Linear && T::PRESENT {
+                self.fill();
+            }
+            return Reader {
+                lanes: self.lanes.get().cast(),
+                spread: usize::MAX,
+                register: PhantomData,
+            };
         }
-        let (lanes, index_mask) = match form {
-            Form::Uniform => (self.splat.get().cast(), 0),
-            _ => (self.lanes.get().cast(), LANES - 1),
-        };
+        if form == Form::Uniform {
+            let value = T::from_bits(self.linear.get().base);
+            // SAFETY: the splat holds a warp of the widest lane type, and nothing borrows it.
+            unsafe { self.splat.get().cast::<[T; WARP]>().write([value; WARP]) };
+            self.form.set(Form::Splat);
+        }
         Reader {
-            lanes,
-            index_mask,
+            lanes: self.splat.get().cast(),
+            spread: 0,
             register: PhantomData,
         }
+    }
+
+    /// Its lanes as a slice, for loops that the compiler is to vectorize as a whole.
+    #[inline(always)]
+    pub fn cells<T: Lane>(&self) -> &[Cell<T>; LANES] {
+        if self.form.get() < Form::Filled {
+            self.fill();
+        }
+        // SAFETY: the storage holds that many of any lane type, and is only ever used as cells.
+        unsafe { &*self.lanes.get().cast() }
     }
 
     /// Its lanes, to write; those that are not written become unspecified. Take readers first.
@@ -399,9 +419,9 @@ impl Register {
 /// Reads a register's lanes. Indices wrap around.
 #[derive(Clone, Copy)]
 pub struct Reader<'a, T> {
-    /// `LANES` values, or one chunk of them if `index_mask` is 0.
+    /// `LANES` values, or one warp of them if `spread` is 0.
     lanes: *const T,
-    index_mask: usize,
+    spread: usize,
     register: PhantomData<&'a Register>,
 }
 
@@ -409,15 +429,15 @@ impl<T: Lane> Reader<'_, T> {
     #[inline(always)]
     pub fn lane(self, lane: usize) -> T {
         // SAFETY: the masked index is within the storage, whose every bit pattern is a `T`.
-        unsafe { self.lanes.add(lane & self.index_mask).read() }
+        unsafe { self.lanes.add((lane % LANES) & self.spread).read() }
     }
 
     #[inline(always)]
-    pub fn chunk(self, chunk: usize) -> [T; CHUNK] {
-        // SAFETY: as above; the masked index is a multiple of `CHUNK`, so the chunk is within too.
+    pub fn chunk(self, chunk: Chunk) -> [T; CHUNK] {
+        // SAFETY: as above; a chunk lies within the gang, and when masked, within one warp.
         unsafe {
             self.lanes
-                .add((chunk * CHUNK) & self.index_mask)
+                .add(chunk.first_masked(self.spread))
                 .cast::<[T; CHUNK]>()
                 .read()
         }
@@ -440,21 +460,21 @@ impl<T: Lane> Writer<'_, T> {
     }
 
     #[inline(always)]
-    pub fn set_chunk(self, chunk: usize, values: [T; CHUNK]) {
+    pub fn set_chunk(self, chunk: Chunk, values: [T; CHUNK]) {
         // SAFETY: as above.
         unsafe {
             self.lanes
+                .add(chunk.first())
                 .cast::<[T; CHUNK]>()
-                .add(chunk % CHUNKS)
                 .write(values)
         }
     }
 
     /// Sets some lanes of a chunk.
     #[inline(always)]
-    pub fn merge_chunk(self, chunk: usize, lanes: u8, values: [T; CHUNK]) {
+    pub fn merge_chunk(self, chunk: Chunk, lanes: u8, values: [T; CHUNK]) {
         // SAFETY: as above.
-        let old = unsafe { self.lanes.cast::<[T; CHUNK]>().add(chunk % CHUNKS).read() };
+        let old = unsafe { self.lanes.add(chunk.first()).cast::<[T; CHUNK]>().read() };
         self.set_chunk(chunk, blend(lanes, values, old));
     }
 }

@@ -12,7 +12,7 @@ use crate::FaultKind;
 use crate::code::{Kind, Op, Slot};
 use crate::compile::Decoder;
 use crate::error::Checked;
-use crate::exec::mask::{CHUNK, WARP};
+use crate::exec::mask::{CHUNK, Chunk, WARP};
 use crate::exec::memory::Intent;
 use crate::exec::register::Lane;
 use crate::exec::simd::{Host, Vectorized};
@@ -49,7 +49,7 @@ pub fn whole_warps(cx: &Context<'_>) -> Outcome<impl Iterator<Item = usize> + us
             let lane = warp * WARP + lanes.trailing_zeros() as usize;
             Err(Trap::new(lane, (FaultKind::IllegalInstruction, None)))
         }
-        None => Ok(cx.active.mask.warps().map(|(warp, _)| warp)),
+        None => Ok(cx.active.warps()),
     }
 }
 
@@ -115,9 +115,12 @@ impl Fragment {
             let parts = cast_slice_mut::<_, T>(tile).as_chunks_mut::<WARP>().0;
             for (&register, part) in registers.iter().zip(parts) {
                 let lanes = cx.register(register).read();
-                for (chunk, values) in part.as_chunks_mut::<CHUNK>().0.iter_mut().enumerate() {
-                    *values = lanes.chunk(warp * (WARP / CHUNK) + chunk);
-                }
+                let part = part.as_chunks_mut::<CHUNK>().0;
+                Chunk::for_warp(
+                    warp,
+                    #[inline(always)]
+                    |chunk| part[chunk.first() % WARP / CHUNK] = lanes.chunk(chunk),
+                );
             }
         }
         let registers = &registers[..self.distinct_registers()];
@@ -138,9 +141,12 @@ impl Fragment {
                 .zip(cast_slice::<_, T>(tile).as_chunks::<WARP>().0)
             {
                 let lanes = cx.register(register).update();
-                for (chunk, &values) in part.as_chunks::<CHUNK>().0.iter().enumerate() {
-                    lanes.set_chunk(warp * (WARP / CHUNK) + chunk, values);
-                }
+                let part = part.as_chunks::<CHUNK>().0;
+                Chunk::for_warp(
+                    warp,
+                    #[inline(always)]
+                    |chunk| lanes.set_chunk(chunk, part[chunk.first() % WARP / CHUNK]),
+                );
             }
         }
         for copy in registers.chunks(self.distinct_registers()) {
@@ -312,7 +318,7 @@ fn accumulate<const ROWS: usize, const N: usize, const K: usize>(
     }
 }
 
-/// `wmma.mma`. The inputs are the registers of a, b and c.
+/// `wmma.mma` on any type but doubles. The inputs are the registers of a, b and c.
 struct Product {
     /// The fragments a, b, c and d.
     fragments: [Fragment; 4],
@@ -321,21 +327,6 @@ struct Product {
 }
 
 impl Product {
-    fn doubles([a, b, c]: &mut [Tile; 3]) {
-        for (position, sum) in c[..64].iter_mut().enumerate() {
-            let term = |k: usize| {
-                (
-                    f64::from_bits(a[position / 8 * 4 + k]),
-                    f64::from_bits(b[k * 8 + position % 8]),
-                )
-            };
-            *sum = (0..4)
-                .map(term)
-                .fold(f64::from_bits(*sum), |sum, (a, b)| a.mul_add(b, sum))
-                .to_bits();
-        }
-    }
-
     /// Puts the sums into the tile that held c, as d's type.
     #[inline(always)]
     fn narrow(&self, sums: &Values, tile: &mut Tile) {
@@ -374,23 +365,62 @@ impl Vectorized for Product {
                 let fragment = self.fragments[n];
                 fragment.gather(cx, &op.inputs[self.inputs[n].clone()], warp, &mut tiles[n]);
                 match fragment.ty {
-                    F64 => {}
                     S32 => values[n][..256].fill(0.0),
                     _ => fragment.widen::<H>(&tiles[n], &mut values[n]),
                 }
             }
             let [x, y, sums] = &mut values;
             match (b.columns, a.columns) {
-                (_, 4) => Self::doubles(&mut tiles),
                 (_, 8) => accumulate::<4, 16, 8>(x, y, sums),
                 (16, _) => accumulate::<4, 16, 16>(x, y, sums),
                 (8, _) => accumulate::<8, 8, 16>(x, y, sums),
                 _ => accumulate::<2, 32, 16>(x, y, sums),
             }
-            if d.ty != F64 {
-                self.narrow(sums, &mut tiles[2]);
-            }
+            self.narrow(sums, &mut tiles[2]);
             d.scatter(cx, &op.outputs, warp, &tiles[2]);
+        }
+        Ok(())
+    }
+}
+
+/// `wmma.mma` on doubles. One register holds a, one b, and two hold four rows of c each.
+struct DoubleProduct;
+
+impl Vectorized for DoubleProduct {
+    const WIDE: bool = true;
+
+    #[inline(always)]
+    fn run<H: Host>(&self, cx: &mut Context<'_>, op: &Op) -> Outcome {
+        let [a, b, upper, lower] = [0, 1, 2, 3].map(|n| cx.register(op.inputs[n]).read::<f64>());
+        let outputs = [0, 1].map(|n| cx.register(op.outputs[n]).update());
+        for warp in whole_warps(cx)? {
+            let (mut right, mut sums) = ([[0.0; CHUNK]; 4], [[0.0; CHUNK]; 8]);
+            Chunk::for_warp(
+                warp,
+                #[inline(always)]
+                |chunk| {
+                    let row = chunk.first() % WARP / CHUNK;
+                    (right[row], sums[row], sums[row + 4]) =
+                        (b.chunk(chunk), upper.chunk(chunk), lower.chunk(chunk));
+                },
+            );
+            for (row, sums) in sums.iter_mut().enumerate() {
+                for (k, right) in right.iter().enumerate() {
+                    let factor = a.lane(warp * WARP + 4 * row + k);
+                    for column in 0..CHUNK {
+                        sums[column] = factor.mul_add(right[column], sums[column]);
+                    }
+                }
+            }
+            Chunk::for_warp(
+                warp,
+                #[inline(always)]
+                |chunk| {
+                    let row = chunk.first() % WARP / CHUNK;
+                    outputs[0].set_chunk(chunk, sums[row]);
+                    outputs[1].set_chunk(chunk, sums[row + 4]);
+                },
+            );
         }
         Ok(())
     }
@@ -471,11 +501,14 @@ fn multiply(d: &mut Decoder<'_, '_>, shape: [usize; 3]) -> Checked {
         )?);
     }
     let saturates = fragments[3].ty == S32 && d.flag("satfinite");
-    let action = d.simd.compile(Product {
-        fragments,
-        inputs,
-        saturates,
-    });
+    let action = match fragments[3].ty {
+        F64 => d.simd.compile(DoubleProduct),
+        _ => d.simd.compile(Product {
+            fragments,
+            inputs,
+            saturates,
+        }),
+    };
     d.compute_vector(
         action,
         fragments[3].register_type(),

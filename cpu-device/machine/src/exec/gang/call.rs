@@ -135,11 +135,13 @@ impl Gang {
 
     #[inline]
     pub(super) fn exit(&mut self, commons: &mut Commons<'_>, path: Path) {
+        let threads = self.count(path.lanes);
+        self.threads -= threads;
+        commons.barriers.leave(threads);
         let mut next = Some(path.frame);
         while let Some(frame) = next.map(|index| &mut self.frames[index]) {
             frame.lanes = frame.lanes & !path.lanes;
             next = frame.caller.map(|caller| caller.frame);
         }
-        commons.barriers.leave(self.active.count());
     }
 }

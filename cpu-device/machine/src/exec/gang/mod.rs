@@ -52,6 +52,8 @@ pub struct Gang {
     waiting: Vec<(Path, Wait)>,
     /// The kernel's frame is the first. Its lanes are those that have not exited.
     frames: Vec<Frame>,
+    /// How many lanes have not exited.
+    threads: u32,
     local: Vec<Row>,
     patience: u32,
     /// The description of the lanes that ran last, which are likely to run next.
@@ -66,6 +68,7 @@ impl Default for Gang {
             ready: Ready::default(),
             waiting: Vec::new(),
             frames: vec![Frame::default()],
+            threads: 0,
             local: Vec::new(),
             patience: PATIENCE,
             active: Active::default(),
@@ -82,7 +85,7 @@ impl Gang {
     #[inline]
     pub fn start(&mut self, grid: &Grid<'_>, place: Place) {
         let lanes = Mask::prefix(place.threads as usize);
-        (self.place, self.patience) = (place, PATIENCE);
+        (self.place, self.threads, self.patience) = (place, place.threads, PATIENCE);
         self.frames[1..]
             .iter_mut()
             .for_each(|frame| frame.lanes = Mask::NONE);
@@ -105,6 +108,15 @@ impl Gang {
     fn reserve_local(&mut self, bytes: u32) {
         if self.local.len() < bytes as usize / 8 {
             self.local.resize(bytes as usize / 8, [0; LANES]);
+        }
+    }
+
+    #[inline]
+    fn count(&self, lanes: Mask) -> u32 {
+        if lanes == self.frames[0].lanes {
+            self.threads
+        } else {
+            lanes.count()
         }
     }
 
@@ -223,7 +235,7 @@ impl Gang {
             ops,
             ready: &mut self.ready,
             exchange: &mut self.exchange,
-            barriers: commons.barriers,
+            is_alone: commons.barriers.need_only(self.threads),
             patience: &mut self.patience,
             live: self.frames[0].lanes,
             held,

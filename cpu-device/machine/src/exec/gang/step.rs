@@ -4,7 +4,7 @@
 use super::path::{Path, Ready};
 use super::sync;
 use crate::code::{Barrier, Edge, Kind, Op};
-use crate::exec::barrier::Barriers;
+use crate::exec::barrier::BARRIERS;
 use crate::exec::mask::{Active, Mask};
 use crate::exec::{Context, Exchange, Outcome};
 
@@ -13,7 +13,8 @@ pub struct Stepper<'a> {
     pub ops: &'a [Op],
     pub ready: &'a mut Ready,
     pub exchange: &'a mut Exchange,
-    pub barriers: &'a Barriers,
+    /// Whether the gang's threads are all that a barrier could wait for.
+    pub is_alone: bool,
     pub patience: &'a mut u32,
     /// The gang's lanes that have not exited.
     pub live: Mask,
@@ -21,7 +22,7 @@ pub struct Stepper<'a> {
     pub held: u64,
 }
 
-/// Runs actions from the start of `ops`, and counts them.
+/// Runs the actions with which `ops` begins, advancing `pc` past each.
 #[inline(never)]
 fn run_actions(cx: &mut Context<'_>, ops: &[Op], pc: &mut u32) -> Outcome {
     for op in ops {
@@ -123,8 +124,9 @@ impl Stepper<'_> {
     #[inline(always)]
     fn is_whole_block(&self, op: &Op) -> bool {
         let [barrier, threads] = [1, 2].map(|input| self.cx.register(op.head[input]).uniform());
-        threads == Some(0)
-            && barrier
-                .is_some_and(|barrier| self.barriers.needs_only(barrier, self.cx.active.count()))
+        self.is_alone
+            && self.cx.active.mask == self.live
+            && threads == Some(0)
+            && barrier.is_some_and(|barrier| barrier < BARRIERS as u64)
     }
 }

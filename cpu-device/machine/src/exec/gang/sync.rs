@@ -4,7 +4,7 @@ use super::{Commons, Gang, Halt, Path, Wait};
 use crate::FaultKind;
 use crate::code::{Barrier, Kind, Op};
 use crate::exec::barrier::BARRIERS;
-use crate::exec::mask::{CHUNK, LANES, Mask, WARP, set_bits};
+use crate::exec::mask::{LANES, Mask, WARP, set_bits};
 use crate::exec::{Context, Exchange};
 use crate::types::{Class, low};
 
@@ -26,12 +26,13 @@ pub fn offer(cx: &Context<'_>, op: &Op, exchange: &mut Exchange) {
         return;
     };
     if alone && offered.class() == Class::Narrow {
-        let (values, chunks) = (
-            offered.read::<u32>(),
-            exchange.values.as_chunks_mut::<CHUNK>().0,
-        );
-        set_bits(cx.active.chunks)
-            .for_each(|chunk| chunks[chunk] = values.chunk(chunk).map(u64::from));
+        let span = cx.active.first..cx.active.last + 1;
+        for (value, lane) in exchange.values[span.clone()]
+            .iter_mut()
+            .zip(&offered.cells::<u32>()[span])
+        {
+            *value = lane.get().into();
+        }
     } else {
         cx.active
             .mask
@@ -69,12 +70,7 @@ impl Gang {
                     }
                 };
                 if expected == 0 {
-                    let whole = part.lanes == gang.active.mask;
-                    let threads = if whole {
-                        gang.active.count()
-                    } else {
-                        part.lanes.count()
-                    };
+                    let threads = gang.count(part.lanes);
                     count_in(gang, part.lanes, threads);
                     return Ok(());
                 }
