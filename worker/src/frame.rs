@@ -53,7 +53,6 @@ pub struct Frame<'a> {
 }
 
 impl<'a> Frame<'a> {
-    #[inline]
     pub fn new(
         client: &'static Client,
         context: Context,
@@ -71,17 +70,14 @@ impl<'a> Frame<'a> {
         }
     }
 
-    #[inline]
     pub fn driver(&self) -> &'static Driver {
         &self.client.driver
     }
 
-    #[inline]
     pub fn objects(&self) -> &'static Objects {
         &self.client.objects
     }
 
-    #[inline]
     pub fn argument<T: Argument>(&mut self) -> Result<T, Failure> {
         T::decode(self)
     }
@@ -91,17 +87,14 @@ impl<'a> Frame<'a> {
         self.arguments.clone().get()
     }
 
-    #[inline]
     pub fn flag(&mut self) -> Result<bool, Malformed> {
         self.arguments.flag()
     }
 
-    #[inline]
     pub fn bytes(&mut self) -> Result<&'a [u8], Malformed> {
         self.arguments.bytes()
     }
 
-    #[inline]
     pub fn list<T: Argument>(&mut self) -> Result<Vec<T>, Failure> {
         // It grows as values are decoded, so a false count allocates nothing.
         (0..self.arguments.get::<usize>()?)
@@ -121,7 +114,6 @@ impl<'a> Frame<'a> {
         self.objects().expect(H::from_bits(self.newest_id))
     }
 
-    #[inline]
     pub fn finish(&self) -> Result<(), Malformed> {
         self.arguments.finish()
     }
@@ -135,14 +127,12 @@ impl<'a> Frame<'a> {
 }
 
 /// Checks that an array is as long as the driver will be told.
-#[inline]
 pub fn expect_len<T>(values: &[T], len: impl TryInto<usize>) -> Result<(), Malformed> {
     let agrees = len.try_into().is_ok_and(|len| len == values.len());
     agrees.then_some(()).ok_or(Malformed::Impossible("length"))
 }
 
 /// Makes an array for `len` results.
-#[inline]
 pub fn make_room<T: Default + Clone>(
     values: &mut Vec<T>,
     len: impl TryInto<usize>,

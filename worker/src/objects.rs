@@ -48,7 +48,6 @@ impl Default for Objects {
 
 impl Objects {
     /// The driver's handle for a live id of the right kind. Null stays null.
-    #[inline]
     pub fn handle<H: Handle>(&self, id: H) -> Result<H> {
         if id.bits() == 0 {
             return Ok(id);

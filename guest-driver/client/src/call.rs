@@ -38,7 +38,6 @@ pub enum Wait {
 
 impl Wait {
     /// Defers a call that is known to be valid.
-    #[inline]
     pub(crate) fn unless(is_valid: bool) -> Self {
         if is_valid { Self::No } else { Self::Yes }
     }
@@ -66,7 +65,6 @@ pub struct Request {
 
 impl Request {
     /// Notes whether a pointer is null, and passes it through.
-    #[inline]
     pub fn present<T>(&mut self, pointer: Option<T>) -> Option<T> {
         self.bytes.put_flag(pointer.is_some());
         pointer
@@ -124,7 +122,6 @@ pub struct Pending {
 }
 
 impl Pending {
-    #[inline]
     pub fn begin(call: Call) -> Result<Self> {
         Ok(Self {
             session: session()?,
@@ -133,22 +130,19 @@ impl Pending {
         })
     }
 
-    #[inline]
     fn buffers(&mut self) -> &mut Buffers {
         self.buffers.get_or_insert_with(thread::take_buffers)
     }
 
-    #[inline]
     pub fn request(&mut self) -> &mut Request {
         &mut self.buffers().request
     }
 
     /// Sends the call, and has `decode` take its results if any come back.
-    #[inline]
     pub fn complete(
         mut self,
         wait: Wait,
-        decode: impl FnOnce(&mut Results<'_>) -> Result,
+        decode: &mut dyn FnMut(&mut Results<'_>) -> Result,
     ) -> Result {
         let status = self.exchange(wait)?;
         let call = self.call.number;
@@ -234,7 +228,6 @@ fn heed(session: &Session, call: Call, reply: ReplyHeader) {
 }
 
 impl Drop for Pending {
-    #[inline]
     fn drop(&mut self) {
         let Buffers {
             request, results, ..

@@ -62,7 +62,6 @@ impl Lane {
     }
 
     /// Sends a command, which gets the next sequence number if it is `ordered`.
-    #[inline]
     pub fn send(&mut self, mut header: Header, ordered: bool, mut arguments: &[u8]) -> Result {
         while arguments.len() > MAX_FRAGMENT_LEN {
             let (fragment, rest) = arguments.split_at(MAX_FRAGMENT_LEN);
@@ -92,7 +91,6 @@ impl Lane {
     }
 
     /// Waits for the reply to the last command, and appends all its parts to `results`.
-    #[inline]
     pub fn receive(&mut self, results: &mut Vec<u8>) -> Result<ReplyHeader> {
         let reply = self.receive_part(results)?;
         let mut part = reply;
@@ -115,7 +113,6 @@ impl Lane {
         self.await_worker(position, |producer| producer.is_finished(position))
     }
 
-    #[inline]
     fn make_room(&mut self, len: usize) -> Result {
         while let Some(position) = self.producer.obstacle(len) {
             self.await_finish(position)?;
@@ -123,7 +120,6 @@ impl Lane {
         Ok(())
     }
 
-    #[inline]
     fn push(&mut self, header: &Header, arguments: &[u8]) -> Result {
         self.last = self.producer.push(header, arguments);
         if self.producer.worker_sleeps() {
@@ -133,7 +129,6 @@ impl Lane {
         }
     }
 
-    #[inline]
     fn receive_part(&mut self, results: &mut Vec<u8>) -> Result<ReplyHeader> {
         let position = self.last;
         self.await_worker(position, |producer| producer.is_answered(position))?;
@@ -141,7 +136,6 @@ impl Lane {
     }
 
     /// Waits until `is_done`, which holds at the latest when the command at `position` is finished.
-    #[inline]
     fn await_worker(
         &mut self,
         position: Position,

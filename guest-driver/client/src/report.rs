@@ -29,27 +29,31 @@ unsafe extern "C" {
 /// Runs one exported call.
 #[inline]
 pub fn enter(name: &str, body: impl FnOnce() -> Result, arguments: impl Fn() -> String) -> Status {
-    let start = TRACING.then(|| (Instant::now(), thread::waits()));
+    let trace = Trace::begin();
     let status = error_log::note(name, body().into());
-    if let Some((time, waits)) = start {
-        trace(name, &arguments, status, time, waits);
+    if let Some(trace) = trace {
+        trace.end(name, &arguments, status);
     }
     status
 }
 
-#[cold]
-fn trace(
-    name: &str,
-    arguments: &dyn Fn() -> String,
-    status: Status,
-    start: Instant,
-    waits_before: u64,
-) {
-    let (elapsed, waits) = (start.elapsed(), thread::waits() - waits_before);
-    say(format_args!(
-        "{name}({}) = {status} in {elapsed:.1?}, waits: {waits}",
-        arguments()
-    ));
+/// When a traced call began, and how often its thread had waited by then.
+struct Trace(Instant, u64);
+
+impl Trace {
+    #[inline(never)]
+    fn begin() -> Option<Self> {
+        TRACING.then(|| Self(Instant::now(), thread::waits()))
+    }
+
+    #[cold]
+    fn end(self, name: &str, arguments: &dyn Fn() -> String, status: Status) {
+        let (elapsed, waits) = (self.0.elapsed(), thread::waits() - self.1);
+        say(format_args!(
+            "{name}({}) = {status} in {elapsed:.1?}, waits: {waits}",
+            arguments()
+        ));
+    }
 }
 
 /// Says, once, that a function is not supported, and returns the code for that.

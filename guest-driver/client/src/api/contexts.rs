@@ -192,7 +192,6 @@ pub fn cuCtxSynchronize_v2(target: Context) -> Result {
 }
 
 /// Runs a call whose success shows that work is over, with mirrors brought up to date around it.
-#[inline]
 pub(super) fn synchronize(settled: Settled, call: impl FnOnce() -> Result) -> Result {
     let session = session()?;
     // A kernel may be waiting for something that the program has written since its launch.

@@ -62,7 +62,6 @@ impl Endpoint for (Array, usize) {
 }
 
 /// Copies `len` contiguous bytes.
-#[inline]
 unsafe fn copy(
     destination: impl Endpoint,
     source: impl Endpoint,
@@ -135,7 +134,6 @@ macro_rules! forms {
         forms!(@one $order = queued, $name $params => $body);
     };
     (@one $order:ident = $form:ident, $name:ident($($param:ident: $type:ty),*) => $body:expr) => {
-        #[inline]
         #[allow(unused_unsafe, reason = "a memset takes no address of the program's")]
         pub unsafe fn $name($($param: $type,)* stream: Stream) -> Result {
             let $order = Order::$form(stream);

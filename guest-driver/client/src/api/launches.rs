@@ -36,7 +36,6 @@ pub struct KnownFunction {
 ///
 /// # Safety
 /// `params` and `extra` must be null or what `cuLaunchKernel` documents.
-#[inline]
 pub(crate) unsafe fn pack_arguments(
     session: &Session,
     function: Function,
@@ -124,7 +123,6 @@ fn grid_fits(session: &Session, device: Device, grid: [u32; 3]) -> bool {
 
 /// # Safety
 /// As for [`pack_arguments`].
-#[inline]
 unsafe fn launch(
     launch: Launch,
     stream: Stream,
@@ -195,7 +193,6 @@ unsafe fn launch(
     Ok(())
 }
 
-#[inline]
 pub unsafe fn cuLaunchKernel(
     function: Function,
     grid_x: u32,

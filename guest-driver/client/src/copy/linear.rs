@@ -19,7 +19,6 @@ const MAX_INLINE_LEN: usize = 32 << 10;
 ///
 /// # Safety
 /// A side in the program's pageable memory must be valid for `len` bytes.
-#[inline]
 pub unsafe fn copy_linear(
     (destination, destination_claim): (u64, Claim),
     (source, source_claim): (u64, Claim),
@@ -180,7 +179,6 @@ fn upload(
 
 /// # Safety
 /// `destination` must be writable for the copy's length.
-#[inline]
 unsafe fn download(
     session: &'static Session,
     destination: HostPtr,

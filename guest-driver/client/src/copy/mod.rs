@@ -60,7 +60,6 @@ impl Order {
     }
 
     /// Runs a copy that ends with the stream idle if `waits`, and then brings mirrors up to date.
-    #[inline]
     fn run(
         self,
         session: &'static Session,
@@ -110,7 +109,6 @@ enum Side {
 }
 
 impl Side {
-    #[inline]
     fn locate(
         session: &Session,
         registry: &Registry,
@@ -166,7 +164,6 @@ impl Side {
     }
 
     /// The worker's address for the side, which the program gave as `address`.
-    #[inline]
     fn shared(&self, address: u64) -> u64 {
         match *self {
             Self::Pinned { shared, .. } => shared,
@@ -175,7 +172,6 @@ impl Side {
     }
 
     /// This process's pointer to the side, if its CPU can reach it.
-    #[inline]
     fn local(&self, address: u64) -> Option<HostPtr> {
         match self {
             Self::Device { .. } => None,
@@ -184,12 +180,10 @@ impl Side {
         }
     }
 
-    #[inline]
     fn is_known(&self) -> bool {
         !matches!(self, Self::Device { known: false })
     }
 
-    #[inline]
     fn acts_as_device(&self) -> bool {
         matches!(
             self,
@@ -201,7 +195,6 @@ impl Side {
         )
     }
 
-    #[inline]
     fn mirrored(&self) -> Option<(&Arc<Mirror>, Range<u64>)> {
         match self {
             Self::Pinned {
@@ -214,7 +207,6 @@ impl Side {
     }
 
     /// Whether a copy between two sides is one that this process makes itself, after a wait.
-    #[inline]
     fn are_both_local(a: &Self, b: &Self) -> bool {
         let needs_device = |side: &Self, other: &Self| {
             matches!(side, Self::Device { .. })
@@ -225,7 +217,6 @@ impl Side {
 
     /// Whether a copy may be deferred, and whether it ends with its stream idle. A blocking copy
     /// within the device does not wait, natively either.
-    #[inline]
     fn waiting(order: Order, sides: [&Self; 2], if_asynchronous: Wait) -> (Wait, bool) {
         let blocks = order.is_blocking
             && sides

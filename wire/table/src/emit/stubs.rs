@@ -57,14 +57,13 @@ fn stub(entry: &Entry) -> String {
     let encode = join(&entry.params, "", |param| encode(entry, param));
     let decode = join(&entry.params, "", |param| decode(entry, param));
     format!(
-        "#[inline]
-        #[allow(dead_code, non_snake_case, unused_variables, clippy::too_many_arguments, reason = \"generated\")]
+        "#[allow(dead_code, non_snake_case, unused_variables, clippy::too_many_arguments, reason = \"generated\")]
         pub fn {name}({wait_param}{params}) -> Result {{
             {submit} {mint}
             let mut pending = Pending::begin(calls::{name})?;
             let request = pending.request();
             {encode}
-            pending.complete({wait}, |results| {{ {decode} Ok(()) }})?;
+            pending.complete({wait}, &mut |results| {{ {decode} Ok(()) }})?;
             {forget} {deliver} Ok(())
         }}"
     )
