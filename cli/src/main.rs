@@ -2,6 +2,7 @@
 
 mod attach;
 mod backend;
+mod bench;
 mod cc;
 mod logger;
 mod run;
@@ -32,6 +33,8 @@ enum Command {
     Backend(backend::Args),
     /// Print what to add to a VM's definition
     Attach(attach::Args),
+    /// Measure what Margay adds to the same work on the driver alone
+    Bench(bench::Args),
     #[command(hide = true)]
     GuestAgent,
     #[command(hide = true)]
@@ -45,6 +48,7 @@ fn main() -> ExitCode {
         Command::Cc(args) => cc::run(&args),
         Command::Backend(args) => backend::run(&args),
         Command::Attach(args) => attach::run(&args),
+        Command::Bench(args) => bench::run(&args),
         Command::GuestAgent => vm::agent(),
         Command::Worker(args) => worker::run(args),
     };

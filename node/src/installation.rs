@@ -33,6 +33,11 @@ impl Installation {
         &self.libraries
     }
 
+    /// The driver that only counts launches, on which call costs are measured.
+    pub fn counting_driver(&self) -> PathBuf {
+        self.libraries.join("counting/libcuda.so.1")
+    }
+
     /// The CPU device.
     pub fn cpu_driver(&self) -> PathBuf {
         self.libraries.join("cpu/libcuda.so.1")

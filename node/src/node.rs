@@ -161,6 +161,20 @@ impl Node {
         Ok(Self(Arc::new(launcher)))
     }
 
+    /// The library that its workers load, by path or by a name for the dynamic loader.
+    pub fn driver(&self) -> PathBuf {
+        match &self.0.driver {
+            DriverChoice::Nvidia => "libcuda.so.1".into(),
+            DriverChoice::Cpu { .. } => self.0.installation.cpu_driver(),
+            DriverChoice::Library(path) => path.clone(),
+        }
+    }
+
+    /// The devices that its clients get.
+    pub fn devices(&self) -> &[Uuid] {
+        &self.0.devices
+    }
+
     /// Admits a group of clients that may share memory: one boot of a VM, or one `margay run`.
     pub fn admit_tenant(&self) -> io::Result<Tenant> {
         Tenant::new(Arc::clone(&self.0))

@@ -1,5 +1,6 @@
 //! What `--gpu` takes.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -35,6 +36,17 @@ impl FromStr for GpuSpec {
             }
             Some(("driver", path)) if !path.is_empty() => Ok(Self::Driver(path.into())),
             _ => Err(BadSpec(text.to_owned())),
+        }
+    }
+}
+
+impl fmt::Display for GpuSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Nvidia(which) => write!(f, "nvidia:{which}"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::Driver(path) => write!(f, "driver:{}", path.display()),
         }
     }
 }

@@ -35,6 +35,7 @@ const CONTENTS: &[(&str, &str, Source)] = &[
     ("bin/margay", "margay", Built("margay")),
     ("lib/margay/libcuda.so.1", "margay-cuda", Built("libmargay_cuda.so")),
     ("lib/margay/libcuda.so", "margay-cuda", Link("libcuda.so.1")),
+    ("lib/margay/counting/libcuda.so.1", "margay-counting-driver", Built("libmargay_counting_driver.so")),
     ("lib/margay/cpu/libcuda.so.1", "margay-cpu-device", Built("libmargay_cpu_device.so")),
     ("lib/margay/cpu/libcuda.so", "margay-cpu-device", Link("libcuda.so.1")),
     ("lib/margay/libcudart.so.12", "margay-cudart", Script(&[LINK_CUDART, "12"])),

@@ -1,0 +1,125 @@
+//! Has the two sides take turns, and prints their figures side by side.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::process::{Child, ChildStdout, Command, Stdio};
+
+use crate::{Error, Work, median, ping_pong};
+
+/// How much to measure.
+#[derive(Clone, Copy, Debug)]
+pub struct Plan {
+    /// How many turns each side gets at each piece of work.
+    pub turns: usize,
+    /// The largest copy.
+    pub largest_copy: usize,
+}
+
+/// The commands that start the two sides, each of which runs [`serve`](crate::serve).
+#[derive(Debug)]
+pub struct Sides {
+    /// On the driver alone.
+    pub native: Command,
+    /// Through Margay, on the same driver.
+    pub margay: Command,
+}
+
+struct Side {
+    child: Child,
+    answers: BufReader<ChildStdout>,
+}
+
+impl Side {
+    fn start(mut command: Command) -> Result<Self, Error> {
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let answers = BufReader::new(child.stdout.take().ok_or(Error::Ended)?);
+        Ok(Self { child, answers })
+    }
+
+    fn time(&mut self, work: Work) -> Result<f64, Error> {
+        let asked = self
+            .child
+            .stdin
+            .as_mut()
+            .map(|requests| requests.write_all(format!("{work}\n").as_bytes()));
+        let mut answer = String::new();
+        asked.and_then(Result::ok).ok_or(Error::Ended)?;
+        self.answers.read_line(&mut answer)?;
+        answer.trim().parse().map_err(|_| Error::Ended)
+    }
+}
+
+impl Drop for Side {
+    fn drop(&mut self) {
+        // Waiting closes its input, which ends it. A failure has already shown as a missing answer.
+        let _ = self.child.wait();
+    }
+}
+
+/// The median of each of several measurements that take turns, after one turn of warming up.
+fn medians<const COUNT: usize>(
+    plan: Plan,
+    mut turn: impl FnMut() -> Result<[f64; COUNT], Error>,
+) -> Result<[f64; COUNT], Error> {
+    turn()?;
+    let turns = (0..plan.turns)
+        .map(|_| turn())
+        .collect::<Result<Vec<_>, _>>()?;
+    Ok(std::array::from_fn(|index| {
+        median(turns.iter().map(|times| times[index]).collect())
+    }))
+}
+
+/// Prints the cost of calls. `echoer` makes a command that runs [`echo`](crate::echo).
+pub fn compare_calls(plan: Plan, sides: Sides, echoer: impl Fn() -> Command) -> Result<(), Error> {
+    let (mut native, mut margay) = (Side::start(sides.native)?, Side::start(sides.margay)?);
+    let mut out = io::stdout();
+    writeln!(
+        out,
+        "{:<36}{:>10}{:>10}{:>11}{:>19}",
+        "µs", "native", "Margay", "ping-pong", "ping-pongs added"
+    )?;
+    for work in Work::CALLS {
+        let turn = || {
+            Ok([
+                native.time(work)?,
+                margay.time(work)?,
+                ping_pong::measure(echoer())?,
+            ])
+        };
+        let [alone, through, floor] = medians(plan, turn)?.map(|seconds| seconds * 1e6);
+        writeln!(
+            out,
+            "{work:<36}{alone:>10.3}{through:>10.3}{floor:>11.3}{:>19.1}",
+            (through - alone) / floor
+        )?;
+    }
+    Ok(())
+}
+
+/// Prints the speed of copies.
+pub fn compare_copies(plan: Plan, sides: Sides) -> Result<(), Error> {
+    let (mut native, mut margay) = (Side::start(sides.native)?, Side::start(sides.margay)?);
+    let mut out = io::stdout();
+    writeln!(
+        out,
+        "{:<36}{:>10}{:>10}{:>11}",
+        "GB/s", "native", "Margay", "of native"
+    )?;
+    for work in Work::copies() {
+        if let Work::Copy { len, .. } = work
+            && len <= plan.largest_copy
+        {
+            let turn = || Ok([native.time(work)?, margay.time(work)?]);
+            let [alone, through] = medians(plan, turn)?.map(|seconds| len as f64 / seconds / 1e9);
+            writeln!(
+                out,
+                "{work:<36}{alone:>10.2}{through:>10.2}{:>10.0}%",
+                100.0 * through / alone
+            )?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,39 @@
+//! Measures what Margay adds to the same work on the driver alone.
+//!
+//! Each side is a process that does one piece of [`Work`] at a time when asked. The sides take
+//! turns, so that whatever else the machine is doing affects both, and medians are compared.
+
+mod comparison;
+mod ping_pong;
+mod subject;
+mod work;
+
+pub use comparison::{Plan, Sides, compare_calls, compare_copies};
+pub use ping_pong::echo;
+pub use subject::serve;
+pub use work::Work;
+
+/// Why a benchmark has no figure.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The driver does not load.
+    #[error(transparent)]
+    Open(#[from] margay_abi::OpenError),
+    /// A call failed.
+    #[error("a call failed with {0}")]
+    Call(#[from] margay_abi::Status),
+    /// The work gave a wrong result.
+    #[error("wrong result: {0}")]
+    Wrong(&'static str),
+    /// A side ended, and has said why.
+    #[error("a measuring process ended early")]
+    Ended,
+    /// A process or pipe failed.
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
