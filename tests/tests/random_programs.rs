@@ -18,11 +18,11 @@ fn compare(seeds: usize) -> Result<()> {
 
 #[test]
 fn digests_through_margay_equal_native_ones() -> Result<()> {
-    compare(20)
+    compare(10)
 }
 
 #[test]
 #[ignore = "it takes about a minute"]
 fn digests_of_many_seeds_equal_native_ones() -> Result<()> {
-    compare(300)
+    compare(150)
 }

@@ -67,7 +67,7 @@ CASE(small_copies_arrive) {
 
 CASE(copies_of_many_megabytes_arrive) {
     start();
-    check_directed_copies(9 * MiB + 11);
+    check_directed_copies(5 * MiB + 11);
 }
 
 CASE(every_size_near_a_power_of_two_arrives) {

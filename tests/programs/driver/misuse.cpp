@@ -271,3 +271,13 @@ CASE(what_is_not_implemented_says_so) {
     EXPECT_ERROR(CUDA_ERROR_NOT_SUPPORTED, cuGraphicsUnregisterResource(nullptr));
     expect_unharmed();
 }
+
+CASE(an_image_that_declares_an_absurd_length) {
+    start();
+    CUmodule loaded;
+    for (uint64_t payload : {uint64_t{0}, uint64_t{1} << 60, UINT64_MAX}) {
+        const uint64_t header[8] = {0x00100001ba55ed50, payload};
+        EXPECT(cuModuleLoadData(&loaded, header) != CUDA_SUCCESS);
+    }
+    expect_unharmed();
+}
