@@ -8,6 +8,8 @@ use margay_device_abi::PAGE_SIZE;
 use margay_device_abi::virtio::Run;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
+const HUGETLBFS_MAGIC: rustix::fs::FsWord = 0x9584_58f6;
+
 /// Consecutive extents of one file. Holding the file makes them outlast a new memory table.
 #[derive(Debug)]
 pub struct Stretch {
@@ -23,6 +25,14 @@ impl Stretch {
 
 pub fn ram_size(memory: &GuestMemoryMmap) -> u64 {
     memory.iter().map(GuestMemoryRegion::len).sum()
+}
+
+/// Whether some RAM is in files that can be mapped only in huge pages, which runs are not.
+pub fn has_hugetlbfs(memory: &GuestMemoryMmap) -> bool {
+    let mut files = memory.iter().filter_map(GuestMemoryRegion::file_offset);
+    files.any(|backing| {
+        rustix::fs::fstatfs(backing.file()).is_ok_and(|system| system.f_type == HUGETLBFS_MAGIC)
+    })
 }
 
 /// `None` unless every run is whole pages of guest RAM, and they make at most `max_extents`.
@@ -62,4 +72,26 @@ pub fn translate(
         }
     }
     Some(stretches)
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::fs::{MemfdFlags, memfd_create};
+    use vm_memory::FileOffset;
+
+    use super::*;
+
+    #[test]
+    fn hugetlbfs_is_told_from_tmpfs() {
+        let ram = |flags| {
+            let file = File::from(memfd_create("ram", flags).unwrap());
+            file.set_len(2 << 20).unwrap();
+            let region = (GuestAddress(0), 2 << 20, Some(FileOffset::new(file, 0)));
+            GuestMemoryMmap::from_ranges_with_files([region]).unwrap()
+        };
+        assert!(!has_hugetlbfs(&ram(MemfdFlags::empty())));
+        assert!(has_hugetlbfs(&ram(
+            MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB
+        )));
+    }
 }
