@@ -143,6 +143,11 @@ impl Context {
         self.settings.lock().limits.get(limit.0 as usize).copied()
     }
 
+    /// Whether the program has asked that its plain copies and memsets always wait.
+    pub fn sync_memops(&self) -> bool {
+        self.settings.lock().flags & abi::flags::context::SYNC_MEMOPS != 0
+    }
+
     /// Whether this is its device's primary context.
     pub fn is_primary(&self) -> bool {
         self.device.primary.lock().handle == self.handle

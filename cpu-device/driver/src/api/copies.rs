@@ -33,7 +33,9 @@ fn start(transfer: Transfer, stream: &stream::Stream, call: Call) -> Result {
     let work = |transfer| Work::Copy(Arc::new(transfer));
     match transfer.residences() {
         _ if call == Call::Async && capture::is_capturing(stream)? => stream.submit(work(transfer)),
-        [OnDevice, OnDevice] => stream.submit(work(transfer)),
+        [OnDevice, OnDevice] if !transfer.sync_memops() && !stream.context.sync_memops() => {
+            stream.submit(work(transfer))
+        }
         [_, Pageable] | [Pageable | Pinned, Pinned] => stream.complete(work(transfer)),
         _ if call == Call::Plain => stream.complete(work(transfer)),
         [Pageable, _] if transfer.len() > MAX_STAGED_BYTES => stream.complete(work(transfer)),

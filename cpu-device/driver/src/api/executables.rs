@@ -1,6 +1,6 @@
 //! Executable graphs, and the memory that they allocate.
 
-use margay_abi::flags::instantiate::{DEVICE_LAUNCH, KNOWN, UPLOAD};
+use margay_abi::flags::instantiate::{AUTO_FREE_ON_LAUNCH, DEVICE_LAUNCH, KNOWN, UPLOAD};
 use margay_abi::*;
 
 use crate::check::{convert, ensure, given, known_flags, valid};
@@ -20,6 +20,7 @@ fn instantiate(
     let (graph, flags) = (GRAPHS.get(graph)?, convert(params.flags)?);
     known_flags(flags, KNOWN)?;
     if flags & DEVICE_LAUNCH != 0 {
+        valid(flags & AUTO_FREE_ON_LAUNCH == 0)?;
         return Err(output::unsupported(
             "launching a graph from the device",
             "kernels cannot call the runtime",

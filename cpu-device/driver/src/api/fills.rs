@@ -31,8 +31,9 @@ fn fill<T: Into<u32>>(
     else {
         return Ok(());
     };
-    // Even a plain memset waits only if the host could see its effect.
-    let waits = call == Call::Plain && fill.place().residence != Residence::Device;
+    let host_can_see = fill.place().residence != Residence::Device;
+    let waits =
+        call == Call::Plain && (host_can_see || fill.sync_memops() || stream.context.sync_memops());
     let work = Work::Fill(Arc::new(fill));
     if waits {
         stream.complete(work)

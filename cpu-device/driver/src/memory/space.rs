@@ -308,6 +308,8 @@ pub struct Place {
 pub struct Span {
     /// Where it lives.
     pub place: Place,
+    /// Whether the program has asked that plain copies and memsets of it always wait.
+    pub sync_memops: bool,
     _hold: Option<Hold>,
 }
 
@@ -319,6 +321,7 @@ impl Span {
                 residence: Residence::Device,
                 device: None,
             },
+            sync_memops: false,
             _hold: Some(hold),
         }
     }
@@ -332,6 +335,7 @@ impl Span {
             residence,
             device: (residence == Residence::Device).then_some(block.device.ordinal),
         };
+        let sync_memops = block.sync_memops.load(Ordering::Relaxed);
         let allows = |block: &Arc<Block>| block.copy_access().0 & wanted.0 == wanted.0;
         let hold: Hold = if end <= block.end() {
             valid(allows(&block))?;
@@ -343,6 +347,7 @@ impl Span {
         };
         Ok(Self {
             place,
+            sync_memops,
             _hold: Some(hold),
         })
     }
@@ -359,6 +364,7 @@ impl Span {
                 residence: Residence::Pageable,
                 device: None,
             },
+            sync_memops: false,
             _hold: None,
         })
     }

@@ -128,6 +128,11 @@ impl Transfer {
         self.places().map(|place| place.residence)
     }
 
+    /// Whether the program has asked that plain copies of either side always wait.
+    pub fn sync_memops(&self) -> bool {
+        self.source.span.sync_memops || self.destination.span.sync_memops
+    }
+
     /// The number of bytes that it moves.
     pub fn len(&self) -> usize {
         self.description.width * self.description.height * self.description.depth

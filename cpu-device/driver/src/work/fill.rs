@@ -49,6 +49,11 @@ impl Fill {
         self.span.place
     }
 
+    /// Whether the program has asked that plain memsets of its memory always wait.
+    pub fn sync_memops(&self) -> bool {
+        self.span.sync_memops
+    }
+
     /// Sets the elements.
     pub fn run(&self) {
         let value = self.description.value;
