@@ -1,6 +1,7 @@
 //! `cargo xtask`: sets up, builds and tests Margay.
 
 mod check;
+mod coverage;
 mod dist;
 mod gpu_kit;
 mod process;
@@ -34,6 +35,8 @@ enum Task {
         #[arg(long)]
         full: bool,
     },
+    /// Write docs/coverage.md from the call tables and a traced run of the test programs
+    Coverage,
     /// Run rustfmt, clippy, shellcheck, ruff and mypy
     Lint,
     /// Assemble target/gpu-kit, which tests Margay on a machine with an NVIDIA GPU
@@ -61,6 +64,9 @@ fn run(task: Task) -> Result<()> {
         Task::Samples(args) => samples::run(&args),
         Task::Demo => check::demo(),
         Task::Test { full } => check::test(full),
+        Task::Coverage => setup::tests(false)
+            .and_then(|()| dist::refresh())
+            .and_then(|()| coverage::write()),
         Task::Lint => check::lint(),
         Task::GpuKit { rehearse } => gpu_kit::run(rehearse),
     }
