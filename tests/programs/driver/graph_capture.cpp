@@ -63,7 +63,7 @@ CASE(captured_copies_use_the_programs_buffers_at_each_launch) {
     for (Kind kind : {PINNED, REGISTERED, MANAGED}) check_captured_copies(kind, 5000, false);
 }
 
-CASE(so_do_captured_copies_of_pageable_memory) {
+CASE(captured_copies_of_pageable_memory_use_it_at_each_launch) {
     start();
     check_captured_copies(PAGEABLE, 40, false);
     check_captured_copies(PAGEABLE, 3 * MiB + 1, false);

@@ -16,6 +16,14 @@ struct LegacyHeld {
     }
 };
 
+template <class Copy> static Copy word_box(CUdeviceptr to, CUdeviceptr from) {
+    Copy copy = {};
+    copy.srcMemoryType = copy.dstMemoryType = CU_MEMORYTYPE_DEVICE;
+    copy.srcDevice = from, copy.dstDevice = to;
+    copy.WidthInBytes = copy.srcPitch = copy.dstPitch = 4, copy.Height = 1;
+    return copy;
+}
+
 CASE(copies_and_memsets_use_the_threads_stream) {
     start();
     CUdeviceptr a = allocate(4096), b = allocate(4096);
@@ -23,10 +31,7 @@ CASE(copies_and_memsets_use_the_threads_stream) {
     CUDA_ARRAY_DESCRIPTOR shape = {16, 0, CU_AD_FORMAT_UNSIGNED_INT32, 1};
     CHECK(cuArrayCreate(&array, &shape));
     uint32_t pageable = 1, *locked = pinned();
-    CUDA_MEMCPY2D flat = {};
-    flat.srcMemoryType = flat.dstMemoryType = CU_MEMORYTYPE_DEVICE;
-    flat.srcDevice = a, flat.dstDevice = b, flat.srcPitch = flat.dstPitch = 512;
-    flat.WidthInBytes = 4, flat.Height = 1;
+    auto flat = word_box<CUDA_MEMCPY2D>(b, a);
     LegacyHeld held;
 
     CHECK(cuMemcpyHtoD(a, &pageable, 4));
@@ -49,6 +54,37 @@ CASE(copies_and_memsets_use_the_threads_stream) {
     CHECK(cuMemsetD16Async(a, 0x0202, 1, nullptr));
     CHECK(cuMemsetD8(a, 1, 1));
     EXPECT_EQ(value_at(a), 0x04030201);
+}
+
+CASE(the_rarer_calls_that_name_no_stream_use_the_threads) {
+    start();
+    CUdeviceptr words = allocate(4096);
+    CUarray first, second;
+    CUDA_ARRAY_DESCRIPTOR shape = {16, 0, CU_AD_FORMAT_UNSIGNED_INT32, 1};
+    CHECK(cuArrayCreate(&first, &shape));
+    CHECK(cuArrayCreate(&second, &shape));
+    auto flat = word_box<CUDA_MEMCPY2D>(words + 4, words);
+    auto box = word_box<CUDA_MEMCPY3D>(words + 8, words + 4);
+    auto peer = word_box<CUDA_MEMCPY3D_PEER>(words + 12, words + 8);
+    box.Depth = box.srcHeight = box.dstHeight = peer.Depth = peer.srcHeight = peer.dstHeight = 1;
+    peer.srcContext = peer.dstContext = context;
+    Affine arguments{words + 16, words + 16, 1, 1, 0x100};
+    CUlaunchConfig config = {1, 1, 1, 1, 1, 1, 0, nullptr, nullptr, 0};
+    LegacyHeld held;
+
+    CHECK(cuMemsetD2D32(words, 512, 0x03030303, 1, 1));
+    CHECK(cuMemsetD2D16(words, 512, 0x0202, 1, 1));
+    CHECK(cuMemsetD16(words + 2, 0x0404, 1));
+    CHECK(cuMemcpy2DUnaligned(&flat));
+    CHECK(cuMemcpy3D(&box));
+    CHECK(cuMemcpy3DPeer(&peer));
+    CHECK(cuMemcpyPeer(words + 16, context, words + 12, context, 4));
+    CHECK(cuLaunchKernelEx(&config, affine, arguments.pointers, nullptr));
+    uint32_t sent = value_at(words + 16), received = 0;
+    CHECK(cuMemcpyHtoA(first, 0, &sent, 4));
+    CHECK(cuMemcpyAtoA(second, 4, first, 0, 4));
+    CHECK(cuMemcpyAtoH(&received, second, 4, 4));
+    EXPECT_EQ(received, 0x04040302);
 }
 
 CASE(launches_events_callbacks_and_graphs_use_the_threads_stream) {
