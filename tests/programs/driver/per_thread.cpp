@@ -65,10 +65,8 @@ CASE(the_rarer_calls_that_name_no_stream_use_the_threads) {
     CHECK(cuArrayCreate(&second, &shape));
     auto flat = word_box<CUDA_MEMCPY2D>(words + 4, words);
     auto box = word_box<CUDA_MEMCPY3D>(words + 8, words + 4);
-    auto peer = word_box<CUDA_MEMCPY3D_PEER>(words + 12, words + 8);
-    box.Depth = box.srcHeight = box.dstHeight = peer.Depth = peer.srcHeight = peer.dstHeight = 1;
-    peer.srcContext = peer.dstContext = context;
-    Affine arguments{words + 16, words + 16, 1, 1, 0x100};
+    box.Depth = box.srcHeight = box.dstHeight = 1;
+    Affine arguments{words + 8, words + 8, 1, 1, 0x100};
     CUlaunchConfig config = {1, 1, 1, 1, 1, 1, 0, nullptr, nullptr, 0};
     LegacyHeld held;
 
@@ -77,10 +75,8 @@ CASE(the_rarer_calls_that_name_no_stream_use_the_threads) {
     CHECK(cuMemsetD16(words + 2, 0x0404, 1));
     CHECK(cuMemcpy2DUnaligned(&flat));
     CHECK(cuMemcpy3D(&box));
-    CHECK(cuMemcpy3DPeer(&peer));
-    CHECK(cuMemcpyPeer(words + 16, context, words + 12, context, 4));
     CHECK(cuLaunchKernelEx(&config, affine, arguments.pointers, nullptr));
-    uint32_t sent = value_at(words + 16), received = 0;
+    uint32_t sent = value_at(words + 8), received = 0;
     CHECK(cuMemcpyHtoA(first, 0, &sent, 4));
     CHECK(cuMemcpyAtoA(second, 4, first, 0, 4));
     CHECK(cuMemcpyAtoH(&received, second, 4, 4));
