@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
 use super::block::Block;
+use super::float_mode::StandardMode;
 use super::gang::Halt;
 use super::memory::Recent;
 use super::pool;
@@ -116,13 +117,19 @@ impl<'a> Grid<'a> {
         }
     }
 
-    /// Fails if the launch was cancelled, or has failed on another core.
+    /// Whether the launch was cancelled, or has failed on another core.
+    #[inline(always)]
+    pub fn is_stopping(&self) -> bool {
+        self.launch.cancel.load(Relaxed) || self.failure.get().is_some()
+    }
+
     #[inline]
     pub fn check_running(&self) -> Halt {
-        if self.launch.cancel.load(Relaxed) || self.failure.get().is_some() {
-            return Err(LaunchError::Cancelled);
+        if self.is_stopping() {
+            Err(LaunchError::Cancelled)
+        } else {
+            Ok(())
         }
-        Ok(())
     }
 
     /// Takes the next few blocks. They go out in order, since a block may wait for earlier ones.
@@ -142,6 +149,7 @@ impl<'a> Grid<'a> {
     /// Runs blocks on this thread until none is left, calling `between_rounds` now and then.
     fn work(&self, between_rounds: &mut dyn FnMut()) {
         thread_local!(static WORKER: Cell<Option<Box<Worker>>> = const { Cell::new(None) });
+        let _mode = StandardMode::enter();
         let mut worker = WORKER
             .try_with(Cell::take)
             .ok()

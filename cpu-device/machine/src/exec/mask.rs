@@ -232,9 +232,8 @@ pub struct Active {
 }
 
 impl Active {
-    /// Describes a set, which must not be empty.
-    #[inline]
-    pub fn new(mask: Mask) -> Self {
+    #[inline(never)]
+    fn new(mask: Mask) -> Self {
         let chunks = mask.occupied_chunks();
         let (lowest, highest) = (chunks.trailing_zeros() as usize, chunks.ilog2() as usize);
         let first = lowest * CHUNK + mask.chunk(lowest).trailing_zeros() as usize;
@@ -288,5 +287,25 @@ impl Active {
                 }
             }
         }
+    }
+}
+
+/// Descriptions of sets that have run before. Blocks tend to diverge as the previous one did.
+#[derive(Default)]
+pub struct Descriptions([Active; 16]);
+
+impl Descriptions {
+    /// Describes a set, which must not be empty.
+    #[inline(always)]
+    pub fn describe(&mut self, mask: Mask) -> Active {
+        let sum = mask
+            .0
+            .iter()
+            .fold(0u64, |sum, &word| sum.wrapping_add(word));
+        let known = &mut self.0[(sum.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 60) as usize];
+        if known.mask != mask {
+            *known = Active::new(mask);
+        }
+        *known
     }
 }

@@ -6,6 +6,7 @@
 pub mod access;
 mod barrier;
 mod block;
+mod float_mode;
 mod footprint;
 mod frame;
 pub mod gang;
@@ -46,6 +47,9 @@ pub type Outcome<T = ()> = Result<T, Box<Trap>>;
 pub struct Exchange {
     /// The lanes that take part.
     pub present: Mask,
+    /// What they offer, if it is a predicate.
+    pub truth: Mask,
+    /// What they offer otherwise.
     pub values: [u64; LANES],
 }
 

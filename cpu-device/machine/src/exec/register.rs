@@ -387,6 +387,17 @@ impl Register {
         }
     }
 
+    /// Gives some lanes of a warp one value, whatever the class.
+    pub fn put_in_warp(&self, warp: usize, lanes: u32, bits: u64) {
+        let mut mask = Mask::NONE;
+        *mask.warp_mut(warp) = lanes;
+        match self.class {
+            Class::Narrow => self.update().merge_warp(warp, lanes, &[low(bits); WARP]),
+            Class::Wide => self.update().merge_warp(warp, lanes, &[bits; WARP]),
+            Class::Predicate => self.merge_truth(mask, Mask::splat(bits != 0)),
+        }
+    }
+
     /// Sets a predicate in some lanes.
     #[inline(always)]
     pub fn merge_truth(&self, lanes: Mask, truth: Mask) {
@@ -468,6 +479,19 @@ impl<T: Lane> Writer<'_, T> {
                 .cast::<[T; CHUNK]>()
                 .write(values)
         }
+    }
+
+    /// Sets some lanes of a warp.
+    #[inline(always)]
+    pub fn merge_warp(self, warp: usize, lanes: u32, values: &[T; WARP]) {
+        Chunk::for_warp(
+            warp,
+            #[inline(always)]
+            |chunk| {
+                let part = chunk.first() % WARP / CHUNK;
+                self.merge_chunk(chunk, lanes.to_le_bytes()[part], values.as_chunks().0[part]);
+            },
+        );
     }
 
     /// Sets some lanes of a chunk.

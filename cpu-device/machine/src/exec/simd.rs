@@ -92,7 +92,8 @@ pub fn widen_half(half: u32) -> f32 {
     f32::from_bits(scaled | special | (half & 0x8000) << 16)
 }
 
-struct Portable;
+/// Any host.
+pub struct Portable;
 
 impl Host for Portable {
     /// On x86 this is only the fallback for old hosts.

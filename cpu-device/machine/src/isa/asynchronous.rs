@@ -5,6 +5,7 @@ use crate::FaultKind;
 use crate::code::Slot;
 use crate::compile::Decoder;
 use crate::error::Checked;
+use crate::exec::access::copy_to_shared;
 use crate::exec::lanewise::{effect, scalar};
 use crate::exec::memory::Intent;
 use crate::types::Space;
@@ -50,6 +51,18 @@ pub fn copy(d: &mut Decoder<'_, '_>) -> Checked {
         _ => d.input(3, U32)?,
     };
     skip_cache_hints(d, last)?;
+    if d.known(copied) == Some(size) {
+        let ((to, (_, to_offset)), (from, (_, from_offset))) =
+            (d.address(0, Space::Shared)?, d.address(1, Space::Global)?);
+        let copy = match size {
+            4 => copy_to_shared::<4>,
+            8 => copy_to_shared::<8>,
+            _ => copy_to_shared::<16>,
+        };
+        d.perform(copy([to_offset, from_offset]), &[to, from]);
+        return Ok(());
+    }
+    // What is not copied becomes zeros.
     let inputs = [
         address(d, 0, Space::Shared)?.0,
         address(d, 1, Space::Global)?.0,

@@ -10,11 +10,10 @@ use crate::types::low;
 
 fn active_lanes(d: &mut Decoder<'_, '_>) -> Slot {
     let action = |cx: &mut crate::exec::Context<'_>, op: &crate::code::Op| {
-        let output = cx.register(op.head[0]).update();
-        cx.active
-            .mask
-            .lanes()
-            .for_each(|lane| output.set_lane(lane, cx.active.mask.warp(lane / WARP)));
+        for (warp, lanes) in cx.active.mask.warps() {
+            cx.register(op.head[0])
+                .put_in_warp(warp, lanes, lanes.into());
+        }
         Ok(())
     };
     d.apply(Box::new(action), B32, &[])
@@ -66,27 +65,46 @@ fn shuffler(
     source: impl Fn(usize, usize, usize, usize) -> Option<usize> + Send + Sync + 'static,
 ) -> Collective {
     Box::new(move |cx, op, exchange| {
-        let [b, c] = [2, 3].map(|position| cx.register(op.inputs[position]).read::<u32>());
-        let output = cx.register(op.head[0]).update();
-        let mut in_range = cx.active.mask;
-        for (warp, lanes) in cx.active.mask.warps() {
-            let (first, mut valid) = (warp * WARP, 0);
-            for lane in set_bits(lanes) {
-                let (b, c) = (b.lane(first + lane) as usize, c.lane(first + lane) as usize);
+        let [b, c] = [2, 3].map(|position| cx.register(op.inputs[position]));
+        let is_uniform = b.uniform().and(c.uniform()).is_some();
+        let (b, c, output) = (
+            b.read::<u32>(),
+            c.read::<u32>(),
+            cx.register(op.head[0]).update(),
+        );
+        // The lane that each lane of a warp reads, and which lanes read from within their range.
+        let route = |warp: usize| {
+            let (mut sources, mut valid) = ([0; WARP], 0);
+            for (lane, from) in sources.iter_mut().enumerate() {
+                let (b, c) = (
+                    b.lane(warp * WARP + lane) as usize,
+                    c.lane(warp * WARP + lane) as usize,
+                );
                 let segment = (c >> 8) % WARP;
-                let from = source(
+                let found = source(
                     lane,
                     b % WARP,
                     segment,
                     lane & segment | (c % WARP) & !segment,
                 );
-                valid |= u32::from(from.is_some()) << lane;
-                output.set_lane(
-                    first + lane,
-                    low(exchange.values[first + from.unwrap_or(lane) % WARP]),
+                (*from, valid) = (
+                    found.unwrap_or(lane),
+                    valid | u32::from(found.is_some()) << lane,
                 );
             }
-            *in_range.warp_mut(warp) = valid;
+            (sources, valid)
+        };
+        let (mut in_range, mut routes) = (cx.active.mask, None);
+        for (warp, lanes) in cx.active.mask.warps() {
+            routes.take_if(|_| !is_uniform);
+            let (sources, valid) = routes.get_or_insert_with(|| route(warp));
+            let offered = &exchange.values.as_chunks::<WARP>().0[warp];
+            output.merge_warp(
+                warp,
+                lanes,
+                &std::array::from_fn(|lane| low(offered[sources[lane] % WARP])),
+            );
+            *in_range.warp_mut(warp) = *valid;
         }
         if let Some(&predicate) = op.outputs.get(1) {
             cx.register(predicate).merge_truth(cx.active.mask, in_range);
@@ -94,28 +112,51 @@ fn shuffler(
     })
 }
 
-/// An op whose results depend on a lane's members and on its warp's values, and on its own value
-/// only if `individual`.
+/// What a group of lanes that name the same members sees in a warp-wide op.
+struct Poll<'a> {
+    members: u32,
+    /// The members that offer a true predicate.
+    ayes: u32,
+    /// What the warp's lanes offer otherwise.
+    values: &'a [u64],
+    /// What the group's first lane offers.
+    own: u64,
+}
+
+/// An op whose results are the same for all lanes that name the same members and, if it is
+/// `individual`, offer the same value.
 fn summary(
     individual: bool,
-    summarize: impl Fn(u32, &[u64], u64) -> [u64; 2] + Send + Sync + 'static,
+    summarize: impl Fn(Poll<'_>) -> [u64; 2] + Send + Sync + 'static,
 ) -> Collective {
     Box::new(move |cx, op, exchange| {
-        for (warp, lanes) in cx.active.mask.warps() {
+        let named = cx.register(op.head[1]);
+        let (is_uniform, named) = (named.uniform().is_some(), named.read::<u32>());
+        for (warp, mut rest) in cx.active.mask.warps() {
             let values = &exchange.values[warp * WARP..][..WARP];
-            let mut latest = None;
-            for lane in set_bits(lanes) {
-                let named = low(cx.register(op.head[1]).get(warp * WARP + lane));
-                let key = (
-                    named & exchange.present.warp(warp),
-                    if individual { values[lane] } else { 0 },
-                );
-                latest.take_if(|(known, _)| *known != key);
-                let (_, results) =
-                    latest.get_or_insert_with(|| (key, summarize(key.0, values, key.1)));
-                for (&output, &result) in op.outputs.iter().zip(results.iter()) {
-                    cx.register(output).put(warp * WARP + lane, result);
+            let names = |lane: usize| named.lane(warp * WARP + lane);
+            while let Some(first) = set_bits(rest).next() {
+                let (members, own) = (names(first) & exchange.present.warp(warp), values[first]);
+                let mut group = if individual {
+                    holding(rest, values, own)
+                } else {
+                    rest
+                };
+                if !is_uniform {
+                    group &= (0..WARP).fold(0, |all, lane| {
+                        all | u32::from(names(lane) == names(first)) << lane
+                    });
                 }
+                let results = summarize(Poll {
+                    members,
+                    ayes: members & exchange.truth.warp(warp),
+                    values,
+                    own,
+                });
+                for (&output, result) in op.outputs.iter().zip(results) {
+                    cx.register(output).put_in_warp(warp, group, result);
+                }
+                rest &= !group;
             }
         }
     })
@@ -137,8 +178,7 @@ pub fn vote(d: &mut Decoder<'_, '_>) -> Checked {
     };
     d.ty(&[ty])?;
     let inputs = [members(d, 2)?, d.input(1, Pred)?];
-    let count =
-        move |members, values: &[u64], _| [decide(members, holding(members, values, 1)).into(), 0];
+    let count = move |poll: Poll<'_>| [decide(poll.members, poll.ayes).into(), 0];
     exchange(d, summary(false, count), ty, &inputs)
 }
 
@@ -146,12 +186,20 @@ pub fn vote(d: &mut Decoder<'_, '_>) -> Checked {
 pub fn r#match(d: &mut Decoder<'_, '_>) -> Checked {
     let (needs_all, ty) = (d.one_of(&["any", "all"])? == "all", d.ty(&[B32, B64])?);
     let inputs = [members(d, 2)?, d.input(1, ty)?];
-    let finish = summary(true, move |members, values, own| {
-        match holding(members, values, own) {
-            alike if needs_all && alike != members => [0, 0],
-            alike => [alike.into(), 1],
-        }
-    });
+    let finish = summary(
+        true,
+        move |Poll {
+                  members,
+                  values,
+                  own,
+                  ..
+              }| {
+            match holding(members, values, own) {
+                alike if needs_all && alike != members => [0, 0],
+                alike => [alike.into(), 1],
+            }
+        },
+    );
     exchange(d, finish, B32, &inputs)
 }
 
@@ -168,11 +216,16 @@ pub fn reduce(d: &mut Decoder<'_, '_>) -> Checked {
         };
     let ty = d.ty(&[U32, S32, B32])?;
     let inputs = [members(d, 2)?, d.input(1, ty)?];
-    let finish = summary(false, move |members, values, _| {
-        let total = set_bits(members)
-            .map(|lane| value(ty, values[lane]))
-            .reduce(combine);
-        [super::integer::wrap(total.unwrap_or(0)), 0]
-    });
+    let finish = summary(
+        false,
+        move |Poll {
+                  members, values, ..
+              }| {
+            let total = set_bits(members)
+                .map(|lane| value(ty, values[lane]))
+                .reduce(combine);
+            [super::integer::wrap(total.unwrap_or(0)), 0]
+        },
+    );
     exchange(d, finish, ty, &inputs)
 }

@@ -110,3 +110,25 @@ fn only_a_cooperative_grid_has_a_workspace() {
     assert_eq!(device.read::<u32>(out, 1), [31]);
     assert_eq!(kind(launch(false)), Some(FaultKind::IllegalAddress));
 }
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn kernels_keep_subnormals_on_a_thread_that_flushes_them() {
+    let device = Standalone::default();
+    let (module, out) = (
+        load(
+            &device,
+            &kernel("ld.f32 %r0, [%a]; add.f32 %r0, %r0, %r0; st.f32 [%a], %r0;"),
+        ),
+        device.upload(&[3u32]),
+    );
+    let flush_and_run = || {
+        // SAFETY: this sets what `-ffast-math` does, on a thread that computes nothing itself.
+        unsafe { std::arch::asm!("ldmxcsr [{}]", in(reg) &0x9fc0u32) };
+        device
+            .run(&module, "k", Geometry::new(1, 1), &[out, 0])
+            .unwrap();
+    };
+    std::thread::scope(|scope| drop(scope.spawn(flush_and_run)));
+    assert_eq!(device.read::<u32>(out, 1), [6]);
+}

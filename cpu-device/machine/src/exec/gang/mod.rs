@@ -15,7 +15,7 @@ use self::step::Stepper;
 use super::barrier::Barriers;
 use super::frame::{Frame, Place};
 use super::grid::Grid;
-use super::mask::{Active, LANES, Mask};
+use super::mask::{Descriptions, LANES, Mask};
 use super::memory::{Memory, Recent, Row};
 use super::{Context, Exchange, Violation};
 use crate::code::{Edge, Kind, Op};
@@ -56,8 +56,7 @@ pub struct Gang {
     threads: u32,
     local: Vec<Row>,
     patience: u32,
-    /// The description of the lanes that ran last, which are likely to run next.
-    active: Active,
+    descriptions: Descriptions,
     exchange: Box<Exchange>,
 }
 
@@ -71,9 +70,10 @@ impl Default for Gang {
             threads: 0,
             local: Vec::new(),
             patience: PATIENCE,
-            active: Active::default(),
+            descriptions: Descriptions::default(),
             exchange: Box::new(Exchange {
                 present: Mask::NONE,
+                truth: Mask::NONE,
                 values: [0; LANES],
             }),
         }
@@ -214,13 +214,11 @@ impl Gang {
         let frame = &self.frames[path.frame];
         let ops = &commons.grid.function(frame.function).ops;
         let held = self.held_registers(ops, path);
-        if self.active.mask != path.lanes {
-            self.active = Active::new(path.lanes);
-        }
+
         let cx = Context {
             registers: &frame.registers,
             protected: u64::MAX,
-            active: self.active,
+            active: self.descriptions.describe(path.lanes),
             memory: Memory {
                 grid: commons.grid,
                 recent: commons.recent,
@@ -236,6 +234,7 @@ impl Gang {
             ready: &mut self.ready,
             exchange: &mut self.exchange,
             is_alone: commons.barriers.need_only(self.threads),
+            recent: &mut self.descriptions,
             patience: &mut self.patience,
             live: self.frames[0].lanes,
             held,
@@ -246,9 +245,7 @@ impl Gang {
     #[inline]
     fn execute(&mut self, commons: &mut Commons<'_>, mut path: Path) -> Halt {
         let grid = commons.grid;
-        let mut stepper = self.enter(commons, &path);
-        let stepped = stepper.run(&mut path);
-        self.active = stepper.cx.active;
+        let stepped = self.enter(commons, &path).run(&mut path);
         stepped.map_err(|trap| self.fault(grid, &path, trap.lane, trap.violation))?;
         let op = self.op(grid, &path);
         match &op.kind {
@@ -288,8 +285,8 @@ impl Gang {
         if path.lanes.is_empty() {
             return Ok(());
         }
+        grid.check_running()?;
         if edge.cost >= self.patience {
-            grid.check_running()?;
             self.patience = PATIENCE;
             self.suspend(path.at(edge.target), Wait::Turn);
         } else {

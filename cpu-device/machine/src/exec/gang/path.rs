@@ -41,6 +41,9 @@ impl Ready {
     /// Adds a path, or its lanes to one that is in the same place.
     #[inline(always)]
     pub fn add(&mut self, path: Path) {
+        if self.0.last().is_none_or(|last| last.rank() < path.rank()) {
+            return self.0.push(path);
+        }
         match self.0.iter().rposition(|other| other.rank() <= path.rank()) {
             Some(same) if self.0[same].rank() == path.rank() => {
                 self.0[same].lanes = self.0[same].lanes | path.lanes;

@@ -5,7 +5,7 @@ use super::path::{Path, Ready};
 use super::sync;
 use crate::code::{Barrier, Edge, Kind, Op};
 use crate::exec::barrier::BARRIERS;
-use crate::exec::mask::{Active, Mask};
+use crate::exec::mask::{Descriptions, Mask};
 use crate::exec::{Context, Exchange, Outcome};
 
 pub struct Stepper<'a> {
@@ -15,6 +15,7 @@ pub struct Stepper<'a> {
     pub exchange: &'a mut Exchange,
     /// Whether the gang's threads are all that a barrier could wait for.
     pub is_alone: bool,
+    pub recent: &'a mut Descriptions,
     pub patience: &'a mut u32,
     /// The gang's lanes that have not exited.
     pub live: Mask,
@@ -40,7 +41,7 @@ impl Stepper<'_> {
     #[inline(always)]
     fn activate(&mut self, path: &Path) -> usize {
         if self.cx.active.mask != path.lanes {
-            self.cx.active = Active::new(path.lanes);
+            self.cx.active = self.recent.describe(path.lanes);
         }
         let others = || {
             self.ready
@@ -56,7 +57,16 @@ impl Stepper<'_> {
     pub fn run(&mut self, path: &mut Path) -> Outcome {
         let mut stop = self.activate(path);
         loop {
-            if let Some(ops) = self.ops.get(path.pc as usize..stop) {
+            if let Some(
+                ops @ [
+                    Op {
+                        kind: Kind::Compute(_),
+                        ..
+                    },
+                    ..,
+                ],
+            ) = self.ops.get(path.pc as usize..stop)
+            {
                 run_actions(&mut self.cx, ops, &mut path.pc)?;
             }
             if path.pc as usize >= stop {
@@ -113,9 +123,13 @@ impl Stepper<'_> {
         }
     }
 
+    /// Pays for an edge, unless the gang has to yield or to stop.
     #[inline(always)]
     fn spend(&mut self, cost: u32) -> bool {
-        let affordable = cost < *self.patience;
+        if cost == 0 {
+            return true;
+        }
+        let affordable = cost < *self.patience && !self.cx.memory.grid.is_stopping();
         *self.patience -= if affordable { cost } else { 0 };
         affordable
     }

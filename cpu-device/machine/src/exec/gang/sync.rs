@@ -14,6 +14,9 @@ pub fn all_present(cx: &Context<'_>, op: &Op, live: Mask) -> bool {
     let members = cx.register(op.head[1]);
     (live & !cx.active.mask).warps().all(|(warp, absent)| {
         let lanes = cx.active.mask.warp(warp);
+        if let Some(named) = members.uniform() {
+            return lanes == 0 || low(named) & absent == 0;
+        }
         set_bits(lanes).all(|lane| low(members.get(warp * WARP + lane)) & absent == 0)
     })
 }
@@ -25,7 +28,9 @@ pub fn offer(cx: &Context<'_>, op: &Op, exchange: &mut Exchange) {
     let Some(offered) = op.inputs.get(1).map(|&slot| cx.register(slot)) else {
         return;
     };
-    if alone && offered.class() == Class::Narrow {
+    if offered.class() == Class::Predicate {
+        exchange.truth = exchange.truth & !cx.active.mask | offered.truth.get() & cx.active.mask;
+    } else if alone && offered.class() == Class::Narrow {
         let span = cx.active.first..cx.active.last + 1;
         for (value, lane) in exchange.values[span.clone()]
             .iter_mut()
