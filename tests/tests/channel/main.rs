@@ -1,0 +1,55 @@
+//! What crosses a channel: what a real worker makes of raw commands, and what reaches its driver.
+
+mod raw;
+mod recorded;
+mod worker;
+
+use std::process::ExitCode;
+
+use margay_tests::{Compiler, Dist, Job, Place, Result, Runner, run_trials, trial};
+
+/// Its figures are not judged here, but it checks every result that it times.
+fn the_benchmark_prints_each_figure() -> Result<()> {
+    let job = Job::new(Dist::find()?.margay()).args(["bench", "--gpu", "cpu", "--quick"]);
+    let outcome = Runner::new(Place::Native, 1)?.run(&job)?.passed()?;
+    let rows = [
+        "ping-pongs added",
+        "a call that waits",
+        "pinned, from the device, 1 MiB",
+    ];
+    rows.into_iter()
+        .try_fold(outcome, |outcome, row| outcome.printed(row))
+        .map(drop)
+}
+
+fn main() -> ExitCode {
+    macro_rules! trials {
+        ($($test:path),* $(,)?) => { vec![$(trial(stringify!($test), $test)),*] };
+    }
+    let mut trials = trials![
+        the_benchmark_prints_each_figure,
+        recorded::launch_attributes_arrive,
+        recorded::a_deferred_failure_is_named_and_stays,
+        recorded::margay_wait_gives_each_call_its_own_error,
+        worker::a_peer_can_ask_which_calls_exist,
+        worker::another_protocol_version_is_refused_with_the_cure,
+        worker::a_malformed_command_ends_only_its_client,
+        worker::no_truncated_command_crashes_a_worker,
+        worker::the_workers_own_memory_cannot_be_named,
+        worker::an_ipc_handle_opens_only_within_its_tenant,
+        worker::registered_memory_is_not_let_go,
+        worker::a_paused_worker_starts_nothing,
+        worker::a_worker_ends_with_its_client,
+    ];
+    for (name, compiler) in [
+        ("clang", Compiler::Margay),
+        ("nvcc_12", Compiler::Nvcc(12)),
+        ("nvcc_13", Compiler::Nvcc(13)),
+    ] {
+        let name = format!("recorded::image_and_arguments_arrive_intact::{name}");
+        trials.push(trial(name, move || {
+            recorded::image_and_arguments_arrive_intact(compiler)
+        }));
+    }
+    run_trials(trials)
+}
