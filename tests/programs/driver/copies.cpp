@@ -60,14 +60,26 @@ static void check_directed_copies(size_t size) {
     });
 }
 
-CASE(small_copies_arrive) {
+CASE(each_directed_copy_takes_each_kind_of_host_memory) {
     start();
-    for (size_t size : {0, 7, 4096}) check_directed_copies(size);
+    for (size_t size : {0, 7, 4096, 600001}) check_directed_copies(size);
 }
 
 CASE(copies_of_many_megabytes_arrive) {
     start();
-    check_directed_copies(5 * MiB + 11);
+    Bytes source(12 * MiB + 11, 1);
+    CUstream stream = new_stream();
+    Buffer middle(DEVICE, source.size);
+    for (Kind kind : HOST_KINDS) {
+        Buffer host(kind, source.size);
+        source.data[0] = source.data[source.size - 1] = kind;
+        host.write(source.data);
+        CHECK(cuMemcpyHtoDAsync(middle.address, host.host(), host.size, stream));
+        CHECK(cuStreamSynchronize(stream));
+        memset(host.host(), 0, host.size);
+        CHECK(cuMemcpyDtoH(host.host(), middle.address, host.size));
+        EXPECT_BYTES(host.host(), source.data, host.size);
+    }
 }
 
 CASE(every_size_near_a_power_of_two_arrives) {
