@@ -15,6 +15,7 @@ use crate::samples::{build_all, in_parallel};
 use crate::{dist, setup};
 
 const MAX_KIT_BYTES: u64 = 50 << 20;
+const ROOM_FOR_LISTS: u64 = 64 << 10;
 /// A sample whose program and data come to more is left out.
 const MAX_SAMPLE_BYTES: u64 = 1 << 20;
 
@@ -78,8 +79,8 @@ impl Kit {
         )?;
         kit.add_dist()?;
         kit.add_programs()?;
-        kit.add_samples()?;
         kit.add_ptx_tests()?;
+        kit.add_samples()?;
 
         let size = size_of_tree(&kit.root)?;
         eprintln!("The kit has {:.1} MiB", size as f64 / f64::from(1 << 20));
@@ -114,7 +115,9 @@ impl Kit {
 
     fn add_dist(&self) -> Result<()> {
         let dist = self.add(Dist::find()?.root(), "dist")?;
-        fs::remove_file(dist.join("lib/margay/libcudart_static.a"))?;
+        for folder in ["lib/margay", "lib/margay/cuda13"] {
+            fs::remove_file(dist.join(folder).join("libcudart_static.a"))?;
+        }
         let mut bundle = Command::new(repository().join("vm/image/bundle"));
         bundle.arg(dist.join("lib/margay/guest")).run()
     }
@@ -168,7 +171,8 @@ impl Kit {
             Err(error) => return Err(error.into()),
         };
         let vector_add = &by_clang[WITHOUT_KERNELS..][..1];
-        let in_guest = [&by_nvcc[..first.len().min(by_nvcc.len())], vector_add].concat();
+        let booted = if self.rehearsal { 0 } else { BASIC.len() };
+        let in_guest = [vector_add, &by_nvcc[..booted]].concat();
         for (name, lines) in [
             ("by-clang", by_clang),
             ("by-nvcc", by_nvcc),
@@ -196,8 +200,10 @@ impl Kit {
             let folder = self.add(&built?, format!("samples/{path}"))?;
             prune_sample(&folder)?;
             Command::new("strip").arg(folder.join(sample.name)).run()?;
-            if size_of_tree(&folder)? > MAX_SAMPLE_BYTES {
-                eprintln!("{} is left out: it is too large", sample.name);
+            let is_full = size_of_tree(&self.root)? + ROOM_FOR_LISTS > MAX_KIT_BYTES;
+            if is_full || size_of_tree(&folder)? > MAX_SAMPLE_BYTES {
+                ensure!(!BASIC.contains(&sample.name), "no room for {}", sample.name);
+                eprintln!("{} is left out: there is no room for it", sample.name);
                 fs::remove_dir_all(folder)?;
                 continue;
             }
