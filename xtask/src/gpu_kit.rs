@@ -142,7 +142,17 @@ impl Kit {
         }
         let builds = in_parallel(&programs, |(_, program)| program.build());
         for ((path, _), built) in programs.iter().zip(builds) {
-            self.add_program(&built?, path)?;
+            let built = built?;
+            self.add_program(&built, path)?;
+            // nvcc builds the runtime's programs again there, and needs their generated headers.
+            for file in fs::read_dir(built.with_file_name(""))? {
+                let file = file?;
+                if path.starts_with("programs/runtime")
+                    && file.path().extension() == Some("h".as_ref())
+                {
+                    fs::copy(file.path(), sources.join("runtime").join(file.file_name()))?;
+                }
+            }
         }
         Ok(())
     }
