@@ -48,7 +48,7 @@ impl Mint {
 /// Whether `id` has the form of a handle of that kind.
 #[inline]
 pub fn is_kind(id: u64, kind: HandleKind) -> bool {
-    id % (1 << SERIAL_SHIFT) >> KIND_SHIFT == kind as u64
+    (id % (1 << SERIAL_SHIFT)) >> KIND_SHIFT == kind as u64
 }
 
 /// Whether `id` has the form that a client may give a new object.

@@ -27,7 +27,7 @@ pub fn dispatch(entries: &[Entry]) -> String {
 
 fn handler(entry: &Entry) -> String {
     let decode = join(&entry.params, "\n", |param| decode(entry, param));
-    let size = join(&entry.params, "", |param| size(entry, param));
+    let size = join(&entry.params, "\n", |param| size(entry, param));
     let call = if entry.is(Trait::Host) {
         let args = join(&entry.params, "", |param| {
             format!(", {}", borrowed(entry, param))
@@ -41,14 +41,14 @@ fn handler(entry: &Entry) -> String {
             entry.name
         )
     };
-    let record = join(&entry.params, "", |param| record(entry, param));
+    let record = join(&entry.params, "\n", |param| record(entry, param));
     let destroy = join(&entry.destroys, "", |name| {
         format!("frame.objects().destroy({name}_id);")
     });
-    let encode = join(&entry.params, "", |param| encode(entry, param));
+    let encode = join(&entry.params, "\n", |param| encode(entry, param));
     let finish = match entry.is(Trait::Always) {
-        true => format!("{encode} outcome?; {record} {destroy}"),
-        false => format!("outcome?; {record} {destroy} {encode}"),
+        true => format!("{encode}\noutcome?;\n{record}\n{destroy}"),
+        false => format!("outcome?;\n{record}\n{destroy}\n{encode}"),
     };
     format!(
         "#[allow(non_snake_case, unused_mut, reason = \"generated\")]
@@ -115,8 +115,8 @@ fn borrowed(entry: &Entry, param: &Param) -> String {
     match (param.mode, entry.is_internal(), param.len.is_some()) {
         (Mode::Value, ..) => name.clone(),
         (Mode::Str, ..) | (Mode::In, false, true) => format!("{name}.as_deref()"),
-        (Mode::In, true, true) => format!("&{name}[..]"),
-        (Mode::In, true, false) => format!("&{name}"),
+        (Mode::In, true, true) if param.type_name == "u8" => name.clone(),
+        (Mode::In, true, _) => format!("&{name}"),
         (Mode::In, false, false) => format!("{name}.as_ref()"),
         (Mode::New, true, _) => format!("&mut {name}.handle"),
         (Mode::New, false, _) => format!("{name}.as_mut().map(|it| &mut it.handle)"),

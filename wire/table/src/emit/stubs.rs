@@ -54,8 +54,8 @@ fn stub(entry: &Entry) -> String {
     } else {
         ""
     };
-    let encode = join(&entry.params, "", |param| encode(entry, param));
-    let decode = join(&entry.params, "", |param| decode(entry, param));
+    let encode = join(&entry.params, "\n", |param| encode(entry, param));
+    let decode = join(&entry.params, "\n", |param| decode(entry, param));
     format!(
         "#[allow(dead_code, non_snake_case, unused_variables, clippy::too_many_arguments, reason = \"generated\")]
         pub fn {name}({wait_param}{params}) -> Result {{
