@@ -1,5 +1,6 @@
 //! `cargo xtask`: sets up, builds and tests Margay.
 
+mod bench_cpu;
 mod check;
 mod coverage;
 mod dist;
@@ -29,6 +30,8 @@ enum Task {
     Samples(samples::Args),
     /// Boot a guest and run three of NVIDIA's samples in it
     Demo,
+    /// Time the CPU device beside PoCL and Intel's OpenCL runtime
+    BenchCpu,
     /// Run the tests
     Test {
         /// Run the slow ones too
@@ -62,6 +65,7 @@ fn run(task: Task) -> Result<()> {
         Task::Setup => setup::linters().and_then(|()| setup::tests(true)),
         Task::Dist { only } => dist::build(&only),
         Task::Samples(args) => samples::run(&args),
+        Task::BenchCpu => bench_cpu::run(),
         Task::Demo => check::demo(),
         Task::Test { full } => check::test(full),
         Task::Coverage => setup::tests(false)

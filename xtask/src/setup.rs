@@ -174,6 +174,31 @@ pub fn python_packages(name: &str, packages: &[&str]) -> Result<PathBuf> {
     Ok(folder)
 }
 
+/// Unpacks the native libraries of Python packages into a folder of the cache. pip leaves them out
+/// when it installs into a folder.
+pub fn wheel_libraries(name: &str, wheels: &[&str]) -> Result<PathBuf> {
+    let folder = cache::cache_dir().join(name);
+    provide(&wheels.join(" and "), &folder, wheels, |folder| {
+        let work = TempDir::new_in(cache::cache_dir())?;
+        pip("download")
+            .args(["--no-deps", "--dest"])
+            .arg(work.path())
+            .args(wheels)
+            .run()?;
+        for wheel in fs::read_dir(&work)? {
+            let mut unzip = Command::new("unzip");
+            unzip
+                .arg("-qoj")
+                .arg(wheel?.path())
+                .args(["*.data/data/lib/*", "-d"])
+                .arg(folder)
+                .run()?;
+        }
+        Ok(())
+    })?;
+    Ok(folder)
+}
+
 /// Fills `folder` with `fill`, unless it was filled from the same `packages` before.
 fn provide(
     what: &str,
@@ -194,7 +219,8 @@ fn provide(
     Ok(fs::write(receipt, wanted)?)
 }
 
-fn install_packages(packages: &[&str]) -> Result<()> {
+/// Installs those of Debian's packages that are missing.
+pub fn install_packages(packages: &[&str]) -> Result<()> {
     let mut query = Command::new("dpkg-query");
     query.args(["--show", "--showformat", "${db:Status-Status} ${Package}\n"]);
     let known = query.read().with_context(|| {

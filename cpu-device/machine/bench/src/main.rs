@@ -55,7 +55,13 @@ fn rates(library: Option<&str>, cores: &CpuSet) -> Result<Vec<f64>> {
     } else {
         "--machine"
     });
-    child.envs(library.map(|library| ("OCL_ICD_VENDORS", library)));
+    // Debian's loader reads the first of these, and the one that Intel brings the second.
+    for variable in ["OCL_ICD_VENDORS", "OCL_ICD_FILENAMES"] {
+        child.envs(library.map(|library| (variable, library)));
+    }
+    // A runtime that is not installed on the system has its dependencies beside it.
+    let folder = library.and_then(|library| library.rsplit_once('/'));
+    child.envs(folder.map(|(folder, _)| ("LD_LIBRARY_PATH", folder)));
     // PoCL counts the host's cores, not those that it may use.
     child.env("POCL_MAX_PTHREAD_COUNT", cores.count().to_string());
     let output = child.stderr(Stdio::inherit()).output()?;

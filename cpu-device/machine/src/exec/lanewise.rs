@@ -143,6 +143,15 @@ impl<T: Lane, F: Fn(T, T) -> bool + Pure> Test<F, T> {
                 if first == at(after) {
                     return Some(Mask::splat(first));
                 }
+                if a.stride + b.stride == 1 {
+                    // A thread's index against a bound: they cross beside the lane where they meet.
+                    let (rising, level) = if a.stride == 1 { (a, b) } else { (b, a) };
+                    let meeting = low(level.base.wrapping_sub(rising.base)) as usize;
+                    (before, after) = (
+                        before.max(meeting.saturating_sub(1)),
+                        after.min(meeting + 1),
+                    );
+                }
                 while after - before > 1 {
                     let middle = before.midpoint(after);
                     (before, after) = if at(middle) == first {
