@@ -244,17 +244,24 @@ impl<'a> Builder<'a> {
                     self.transfer(Kind::Jump(Edge::to(label)), &[], label);
                 }
                 Statement::Instruction(instruction) => {
-                    (self.line, self.instructions) = (instruction.line, self.instructions + 1);
-                    if self.instructions > MAX_INSTRUCTIONS {
-                        let message = format!("more than {MAX_INSTRUCTIONS} instructions");
-                        return Err(Limit.at(self.line, message));
-                    }
+                    self.line = instruction.line;
+                    self.count_instructions(1)?;
                     Decoder::lower(self, instruction)?;
                 }
             }
         }
         self.scopes.pop();
         self.frame_used = frame_used;
+        Ok(())
+    }
+
+    /// Counts work against the limit on a function's size.
+    pub fn count_instructions(&mut self, count: usize) -> Checked {
+        self.instructions += count;
+        if self.instructions > MAX_INSTRUCTIONS {
+            let message = format!("more than {MAX_INSTRUCTIONS} instructions");
+            return Err(Limit.at(self.line, message));
+        }
         Ok(())
     }
 

@@ -121,6 +121,8 @@ impl<'a> Decoder<'_, 'a> {
         let Some(Binding::BranchTargets(labels)) = self.builder.find(list) else {
             return Err(self.invalid(format!("`{list}` is not a list of branch targets")));
         };
+        // Many branches can share one long list, and each gets a copy.
+        self.builder.count_instructions(labels.len())?;
         let edges = labels
             .iter()
             .map(|name| self.builder.label(name).map(Edge::to));

@@ -82,6 +82,13 @@ fn bad_modules_are_refused() {
 }
 
 #[test]
+fn a_short_text_cannot_expand_without_bound() {
+    let (labels, branches) = (["L"; 2000].join(", "), "brx.idx %t, list;".repeat(2000));
+    let text = kernel(&format!("L: list: .branchtargets {labels}; {branches}"));
+    assert_eq!(link(&[&text]).unwrap_err().kind, Limit);
+}
+
+#[test]
 fn texts_share_visible_symbols_and_keep_private_ones() {
     let main = format!(
         ".global .u32 own = 1; .weak .global .u32 chosen = 10; .extern .func (.reg .u32 %x) other(); {}",
