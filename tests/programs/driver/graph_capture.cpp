@@ -70,6 +70,20 @@ CASE(captured_copies_of_pageable_memory_use_it_at_each_launch) {
     check_captured_copies(PAGEABLE, 5000, true);
 }
 
+CASE(one_graph_reads_the_pageable_memory_that_the_last_one_wrote) {
+    start();
+    CUstream stream = new_stream();
+    CUdeviceptr word = new_word(1), pair = allocate(8);
+    uint32_t relay[2] = {};
+    CUgraphExec writer =
+        instantiate(capture(stream, [&] { CHECK(cuMemcpyDtoHAsync(relay, word, 4, stream)); }));
+    CUgraphExec reader =
+        instantiate(capture(stream, [&] { CHECK(cuMemcpyHtoDAsync(pair, relay, 8, stream)); }));
+    CHECK(cuGraphLaunch(writer, stream));
+    CHECK(cuGraphLaunch(reader, stream));
+    EXPECT_EQ(word_after(stream, pair), 1);
+}
+
 CASE(captured_allocations_become_memory_nodes) {
     start();
     REQUIRE(MEMORY_POOLS_SUPPORTED);

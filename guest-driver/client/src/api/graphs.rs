@@ -363,6 +363,13 @@ pub fn cuGraphLaunch(exec: GraphExec, stream: Stream) -> Result {
     };
     let mirrors = registry.graph_mirrors.of(exec.0).to_vec();
     drop(registry);
+    // What an earlier graph writes to its own mirror reaches these only through the program's memory.
+    if mirrors
+        .iter()
+        .any(|mirror| session.mirrors.has_rival(mirror))
+    {
+        super::cuStreamSynchronize(stream)?;
+    }
     let parts = mirrors
         .iter()
         .map(|mirror| (mirror, mirror.range().clone()));

@@ -291,6 +291,15 @@ impl Mirrors {
         });
     }
 
+    /// Whether queued work may be using the same bytes of the program's through another mirror.
+    pub fn has_rival(&self, mirror: &Arc<Mirror>) -> bool {
+        let Range { start, end } = mirror.range;
+        let is_rival = |work: &InFlight| {
+            !Arc::ptr_eq(&work.mirror, mirror) && work.part.start < end && start < work.part.end
+        };
+        self.watched.lock().in_flight.iter().any(is_rival)
+    }
+
     /// What a wait for `stream` that begins now will settle.
     #[inline]
     pub fn settling_stream(&self, stream: Stream) -> Settled {
