@@ -81,13 +81,15 @@ impl Runner {
         }
 
         let command = self.command_line(job);
+        let mut script = format!("cd {}", quote(&folder.to_string_lossy()));
+        script += " && exec </dev/null >.stdout 2>.stderr";
+        if self.place == Place::Guest && job.files.is_some() {
+            // Some samples bind a socket beside their files, which a shared folder cannot hold.
+            script += " && rm -rf /dev/shm/job && cp -r . /dev/shm/job && cd /dev/shm/job";
+        }
         // `timeout` gives the job a process group, which it also ends when the shell is interrupted.
-        let script = format!(
-            "cd {} && exec setpriv --pdeathsig TERM timeout -k 5 {} {command} \
-             </dev/null >.stdout 2>.stderr",
-            quote(&folder.to_string_lossy()),
-            job.timeout.as_secs_f32(),
-        );
+        let seconds = job.timeout.as_secs_f32();
+        script += &format!(" && exec setpriv --pdeathsig TERM timeout -k 5 {seconds} {command}");
         let mut own_shell = None;
         let mut guest;
         let slot = if self.place == Place::Guest {
