@@ -86,7 +86,10 @@ impl Machine {
         command
             .args(self.accel.arguments())
             .args(["-machine", "q35,sata=off,smbus=off,i8042=off"])
-            .args(["-smp", &self.cpus.to_string()])
+            // An emulated machine with room for one processor only drops the guest's fences and the
+            // atomicity of its atomics, though the worker shares its memory.
+            .arg("-smp")
+            .arg(format!("{},maxcpus={}", self.cpus, self.cpus.max(2)))
             .args([
                 "-nodefaults",
                 "-no-user-config",
