@@ -61,6 +61,10 @@ pub enum VariableKind {
     Managed,
     /// `.const`.
     Constant,
+    /// `.texref`. Its address is the handle that [`Environment::texture`] is asked for.
+    Texture,
+    /// `.surfref`. Its address is the handle that [`Environment::surface`] is asked for.
+    Surface,
 }
 
 /// A variable to which the driver must give memory.

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use crate::LoadErrorKind::{Invalid, Limit, Link};
+use crate::Variable;
 use crate::error::{Checked, Problem};
 use crate::exec::memory::FUNCTION_WINDOW;
 use crate::isa::Builtin;
 use crate::limits::MAX_CONSTANT_BYTES;
 use crate::syntax::{Declaration, Function, Initial, Linkage, Statement, Unit};
 use crate::types::{Space, index};
-use crate::{Variable, VariableKind};
 
 /// A problem, with the index of its text.
 pub type Located = (usize, Problem);
@@ -218,13 +218,12 @@ impl<'a> Symbols<'a> {
     /// The global and constant variables, and their initial contents.
     pub fn variables(&self) -> Result<(Vec<Variable>, Vec<Initializer>), Located> {
         let describe = |&(unit, declared): &(usize, &'a Declaration<'a>)| {
-            let kind = match declared.space {
-                Space::Const => VariableKind::Constant,
-                _ if declared.managed => VariableKind::Managed,
-                _ => VariableKind::Global,
-            };
             let Declaration {
-                name, size, align, ..
+                name,
+                kind,
+                size,
+                align,
+                ..
             } = *declared;
             let initializer = self
                 .initializer(unit, declared)

@@ -7,6 +7,7 @@ mod parser;
 pub use parser::parse;
 
 use crate::Dim3;
+use crate::VariableKind;
 use crate::softfloat::{self, Rounding};
 use crate::types::{Space, Type};
 
@@ -45,7 +46,8 @@ pub struct Declaration<'a> {
     pub ty: Type,
     pub vector: u32,
     pub align: u64,
-    pub managed: bool,
+    /// What it is, if it lies in global or constant memory.
+    pub kind: VariableKind,
     /// The `n` of `name<n>`.
     pub family: Option<u32>,
     /// The size in bytes, at most [`crate::limits::MAX_VARIABLE_BYTES`].

@@ -6,6 +6,7 @@ use super::{
 };
 use crate::Dim3;
 use crate::LoadErrorKind::{Invalid, Limit, Target, Unsupported};
+use crate::VariableKind::{Constant, Global, Managed, Surface, Texture};
 use crate::error::Checked;
 use crate::limits::{COMPUTE_CAPABILITY, MAX_NESTING, MAX_TEXT_BYTES, MAX_VARIABLE_BYTES};
 use crate::types::{Space, Type};
@@ -199,7 +200,11 @@ impl<'a> Lexer<'a> {
         let space = space.ok_or_else(|| self.expected("a declaration"))?;
         self.advance()?;
         let (mut ty, mut vector, mut align) = (None, 1, 1);
-        let (mut managed, mut pointer) = (false, false);
+        let mut pointer = false;
+        let mut kind = match space {
+            Space::Const => Constant,
+            _ => Global,
+        };
         while let Token::Directive(name) = self.token {
             self.advance()?;
             match name {
@@ -212,9 +217,13 @@ impl<'a> Lexer<'a> {
                 "v4" => vector = 4,
                 "attribute" => {
                     self.expect("(")?;
-                    managed = self.accept_directive("managed")?;
+                    if self.accept_directive("managed")? && kind == Global {
+                        kind = Managed;
+                    }
                     self.expect(")")?;
                 }
+                "texref" if space == Space::Global => (ty, kind) = (Some(Type::B64), Texture),
+                "surfref" if space == Space::Global => (ty, kind) = (Some(Type::B64), Surface),
                 "texref" | "surfref" | "samplerref" => {
                     return Err(Unsupported.at(line, "use texture and surface objects instead"));
                 }
@@ -243,7 +252,7 @@ impl<'a> Lexer<'a> {
             ty,
             vector,
             align: align.max(size).into(),
-            managed,
+            kind,
             family: None,
             size: size.into(),
             initial: Vec::new(),

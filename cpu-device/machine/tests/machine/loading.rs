@@ -60,7 +60,7 @@ fn bad_modules_are_refused() {
             &[".shared .b8 x[49153]; .entry k() { st.shared.u8 [x], 0; }"],
             Limit,
         ),
-        (&[".global .texref t;"], Unsupported),
+        (&[".global .samplerref s;"], Unsupported),
     ];
     for (texts, kind) in cases {
         assert_eq!(link(texts).unwrap_err().kind, kind, "{texts:?}");
