@@ -78,6 +78,8 @@ handles! {
     GraphExec = "CUgraphExec", 15;
     UserObject = "CUuserObject", 16;
     GreenContext = "CUgreenCtx", 17;
+    TextureRef = "CUtexref", 18;
+    SurfaceRef = "CUsurfref", 19;
 }
 
 impl Stream {

@@ -16,7 +16,7 @@ use crate::memory::{pool, space};
 use crate::queue::{Marker, Queue};
 use crate::registry::{Registry, new_handle, unique_id};
 use crate::stream::{STREAMS, Stream};
-use crate::{code, event, output, texture, thread};
+use crate::{code, event, output, reference, texture, thread};
 
 static CONTEXTS: Registry<abi::Context, Context> = Registry::new(Status::INVALID_CONTEXT);
 
@@ -39,6 +39,8 @@ pub struct Context {
     pub peers: Mutex<BTreeSet<u64>>,
     /// The memory behind device `malloc`, once a kernel has called it.
     pub heap: Mutex<Option<Heap>>,
+    /// How many calls of `cuCtxAttach` no `cuCtxDetach` has matched yet.
+    pub attachments: Mutex<u64>,
     /// Set on a fault, to end the kernels that are running.
     pub cancel: AtomicBool,
     fault: AtomicU32,
@@ -87,6 +89,7 @@ impl Context {
             }),
             peers: Mutex::default(),
             heap: Mutex::default(),
+            attachments: Mutex::default(),
             cancel: AtomicBool::new(false),
             fault: AtomicU32::new(0),
             epilogue: Arc::default(),
@@ -111,6 +114,7 @@ impl Context {
         event::EVENTS.remove_if(|event| event.context.id == self.id);
         capture::release_context(self);
         code::release_context(self);
+        reference::release_context(self);
         texture::release_context(self);
         self.heap.lock().take();
         space::remove_if(|block| block.context.is_some_and(|owner| owner.id == self.id));

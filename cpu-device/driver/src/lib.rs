@@ -18,6 +18,7 @@ mod memory;
 mod output;
 mod process;
 mod queue;
+mod reference;
 mod registry;
 mod stream;
 mod texture;

@@ -29,6 +29,8 @@ pub struct Capture {
 #[derive(Default)]
 pub struct Registry {
     pub contexts: FxHashMap<Context, ContextInfo>,
+    /// How many calls of `cuCtxAttach` on each context no `cuCtxDetach` has matched yet.
+    pub attachments: FxHashMap<Context, u64>,
     /// Streams and events, with their contexts. Events that other processes can see are left out,
     /// so that their records and waits are never deferred.
     pub members: Table<Context>,

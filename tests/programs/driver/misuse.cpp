@@ -265,9 +265,8 @@ CASE(an_address_of_the_program_is_not_a_device_address) {
 CASE(what_is_not_implemented_says_so) {
     start();
     CUgreenCtx green;
-    CUtexref reference;
     EXPECT_ERROR(CUDA_ERROR_NOT_SUPPORTED, cuGreenCtxCreate(&green, nullptr, device, 0));
-    EXPECT_ERROR(CUDA_ERROR_NOT_SUPPORTED, cuTexRefCreate(&reference));
+    EXPECT_ERROR(CUDA_ERROR_NOT_SUPPORTED, cuLaunchCooperativeKernelMultiDevice(nullptr, 0, 0));
     EXPECT_ERROR(CUDA_ERROR_NOT_SUPPORTED, cuGraphicsUnregisterResource(nullptr));
     expect_unharmed();
 }

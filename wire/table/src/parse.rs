@@ -163,7 +163,9 @@ fn check(entry: Entry, earlier: &[Entry]) -> Parsed<Entry> {
         return Err(format!("{} has the same name or number", other.name));
     }
     let lengths = entry.params.iter().flat_map(|param| &param.len);
-    let lengths = lengths.map(|(Length::Value(name) | Length::Pointee(name))| name);
+    let lengths = lengths
+        .map(|(Length::Value(name) | Length::Pointee(name))| name)
+        .filter(|name| name.parse::<u8>().is_err());
     let owners = entry
         .params
         .iter()

@@ -12,6 +12,7 @@ fn signature(entry: &Entry) -> Option<String> {
     let position = |name: &String| entry.params.iter().position(|param| param.name == *name);
     let describe = |param: &Param| {
         let len = match &param.len {
+            Some(Length::Value(count)) if position(count).is_none() => format!("[{count}]"),
             Some(Length::Value(name)) => format!("[#{}]", position(name).unwrap()),
             Some(Length::Pointee(name)) => format!("[*#{}]", position(name).unwrap()),
             None => String::new(),

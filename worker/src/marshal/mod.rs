@@ -92,6 +92,8 @@ plain!(
     MemsetNodeParams
 );
 plain!(
+    AddressMode,
+    FilterMode,
     ArrayFormat,
     ArrayDescriptor,
     Array3DDescriptor,
@@ -131,6 +133,7 @@ handles!(
     Array,
     MipmappedArray
 );
+handles!(TextureRef, SurfaceRef);
 handles!(Allocation, MemPool, Graph, GraphNode, GraphExec, UserObject);
 
 macro_rules! messages {

@@ -118,6 +118,23 @@ pub fn cuCtxDestroy_v2(target: Context) -> Result {
     Ok(())
 }
 
+pub fn cuCtxAttach(attached: Out<Context>, flags: u32) -> Result {
+    let context = context::get_or_current(Context::NULL)?;
+    valid(flags == 0)?;
+    attached.set(context.handle)?;
+    *context.attachments.lock() += 1;
+    Ok(())
+}
+
+pub fn cuCtxDetach(target: Context) -> Result {
+    ensure(target == context::current_handle(), Status::INVALID_CONTEXT)?;
+    if let count @ 1.. = &mut *context::get(target)?.attachments.lock() {
+        *count -= 1;
+        return Ok(());
+    }
+    cuCtxDestroy_v2(target)
+}
+
 pub fn cuCtxPushCurrent_v2(target: Context) -> Result {
     valid(!target.is_null())?;
     context::check_handle(target)?;

@@ -23,7 +23,7 @@ macro_rules! geometry {
 
 pub(super) use geometry;
 
-fn launch(
+pub(super) fn launch(
     function: Function,
     geometry: Geometry,
     stream: Stream,

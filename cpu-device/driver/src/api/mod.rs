@@ -24,7 +24,9 @@ mod modules;
 mod nodes;
 mod pointers;
 mod pools;
+mod references;
 mod sharing;
+mod staged_launches;
 mod streams;
 mod virtual_memory;
 
@@ -47,6 +49,8 @@ pub use modules::*;
 pub use nodes::*;
 pub use pointers::*;
 pub use pools::*;
+pub use references::*;
 pub use sharing::*;
+pub use staged_launches::*;
 pub use streams::*;
 pub use virtual_memory::*;

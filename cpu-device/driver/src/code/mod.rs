@@ -2,6 +2,7 @@
 
 pub mod jit;
 pub mod library;
+pub mod staged;
 
 use std::ffi::CString;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use crate::check::{convert, valid};
 use crate::context::Context;
 use crate::memory::mapping::{Mapping, whole_pages};
 use crate::memory::space::{self, Block, Kind, Listed};
+use crate::reference::References;
 use crate::registry::{Registry, new_handle};
 
 /// Every module.
@@ -33,6 +35,8 @@ pub struct Module {
     pub functions: Vec<abi::Function>,
     /// Whether it ends with a library, and so cannot be unloaded.
     pub in_library: bool,
+    /// Its texture and surface references.
+    pub references: References,
     variables: Vec<Arc<Listed>>,
 }
 
@@ -62,6 +66,7 @@ impl Module {
         let module = Arc::new(Self {
             handle: new_handle(),
             context: context.clone(),
+            references: References::declared_by(&code, context),
             code,
             functions: program.kernels().iter().map(|_| new_handle()).collect(),
             in_library: library.is_some(),
@@ -79,6 +84,7 @@ impl Module {
                     library_kernel: library
                         .map_or(abi::Kernel::NULL, |library| library.kernels[index]),
                     own: Mutex::default(),
+                    staged: Mutex::default(),
                     inherited: library.map(|library| library.settings(index, context.device)),
                 },
             );
@@ -89,6 +95,7 @@ impl Module {
     /// Ends its handles. Work that is already queued still runs.
     pub fn unload(&self) {
         let _ = MODULES.remove(self.handle);
+        self.references.release();
         for &function in &self.functions {
             let _ = FUNCTIONS.remove(function);
         }
@@ -98,8 +105,11 @@ impl Module {
     pub fn variable(&self, name: &str) -> Result<(DevicePtr, usize, VariableKind)> {
         let program = self.code.program();
         let index = program.find_variable(name).ok_or(Status::NOT_FOUND)?;
-        let block = &self.variables[index].0;
-        Ok((block.start, block.len, program.variables()[index].kind))
+        let (block, kind) = (&self.variables[index].0, program.variables()[index].kind);
+        match kind {
+            VariableKind::Texture | VariableKind::Surface => Err(Status::NOT_FOUND),
+            _ => Ok((block.start, block.len, kind)),
+        }
     }
 }
 
@@ -193,6 +203,8 @@ pub struct Function {
     pub library_kernel: abi::Kernel,
     /// What has been set on this function.
     pub own: Mutex<Settings>,
+    /// What `cuLaunchGrid` would launch it with.
+    pub staged: Mutex<staged::Staged>,
     /// What has been set on its library's kernel, which counts for less.
     inherited: Option<Arc<Mutex<Settings>>>,
 }

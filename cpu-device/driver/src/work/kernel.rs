@@ -17,6 +17,7 @@ use crate::code::Function;
 use crate::context::Context;
 use crate::memory::heap::Heap;
 use crate::memory::{Hold, space};
+use crate::reference::Bindings;
 use crate::texture::{SURFACES, TEXTURES};
 use crate::{caller, output};
 
@@ -74,6 +75,7 @@ pub struct KernelLaunch {
     /// Its packed arguments.
     pub parameters: Arc<[u8]>,
     hints: Attributes,
+    bindings: Bindings,
 }
 
 impl KernelLaunch {
@@ -87,6 +89,10 @@ impl KernelLaunch {
         check_geometry(&function, &geometry)?;
         let parameters = arguments.pack(function.kernel())?;
         Ok(Self {
+            bindings: function
+                .module
+                .references
+                .bindings(&function.module.context),
             function,
             geometry,
             parameters,
@@ -112,6 +118,7 @@ impl KernelLaunch {
             function: self.function.clone(),
             geometry,
             parameters: self.parameters.clone(),
+            bindings: self.bindings.clone(),
             hints: attributes,
         })
     }
@@ -131,6 +138,7 @@ impl KernelLaunch {
         };
         let surroundings = Surroundings {
             context,
+            bindings: &self.bindings,
             held: Mutex::default(),
         };
         let (error, status) = match module
@@ -172,6 +180,7 @@ fn fault_status(kind: FaultKind) -> Status {
 /// One launch's view of its context.
 struct Surroundings<'a> {
     context: &'a Context,
+    bindings: &'a Bindings,
     /// Whatever the kernel has been told of, by block id or handle.
     held: Mutex<BTreeMap<u64, Hold>>,
 }
@@ -193,20 +202,24 @@ unsafe impl Environment for Surroundings<'_> {
     }
 
     fn texture(&self, handle: u64) -> Option<Arc<Texture>> {
-        let object = TEXTURES
-            .reachable
-            .get(handle)
-            .ok()
+        let object = self
+            .bindings
+            .textures
+            .get(&handle)
+            .cloned()
+            .or_else(|| TEXTURES.reachable.get(handle).ok())
             .filter(|object| object.context == self.context.id)?;
         self.held.lock().insert(handle, object.clone());
         Some(object.texture.clone())
     }
 
     fn surface(&self, handle: u64) -> Option<Image> {
-        let object = SURFACES
-            .reachable
-            .get(handle)
-            .ok()
+        let object = self
+            .bindings
+            .surfaces
+            .get(&handle)
+            .cloned()
+            .or_else(|| SURFACES.reachable.get(handle).ok())
             .filter(|object| object.context == self.context.id)?;
         self.held.lock().insert(handle, object.clone());
         Some(object.array.image)

@@ -10,6 +10,7 @@ use crate::{forward, thread};
 
 /// Forgets all that the driver destroyed with a context.
 fn forget_contents(session: &Session, context: Context) {
+    session.registry.write().attachments.remove(&context);
     session.update_hazards(|registry| registry.forget_contents(context));
     memory::forget_owned_by(session, context.0);
 }
@@ -136,6 +137,31 @@ pub fn cuCtxDestroy_v2(target: Context) -> Result {
         thread::pop_context();
     }
     Ok(())
+}
+
+pub fn cuCtxAttach(attached: Out<'_, Context>, flags: u32) -> Result {
+    let mut registry = session()?.registry.write();
+    let is_active = registry.context(Context::NULL)?.is_active;
+    is_active
+        .then_some(())
+        .ok_or(Status::CONTEXT_IS_DESTROYED)?;
+    super::require(flags == 0)?;
+    attached.set(thread::context())?;
+    *registry.attachments.entry(thread::context()).or_default() += 1;
+    Ok(())
+}
+
+pub fn cuCtxDetach(target: Context) -> Result {
+    let mut registry = session()?.registry.write();
+    if target.is_null() || target != thread::context() {
+        return Err(Status::INVALID_CONTEXT);
+    }
+    if let Some(count @ 1..) = registry.attachments.get_mut(&target) {
+        *count -= 1;
+        return Ok(());
+    }
+    drop(registry);
+    cuCtxDestroy_v2(target)
 }
 
 fn require_existing(target: Context) -> Result {

@@ -147,6 +147,8 @@ plain!(
     ResourceDesc
 );
 plain!(
+    AddressMode,
+    FilterMode,
     ArrayFormat,
     ArrayDescriptor,
     Array3DDescriptor,
@@ -197,6 +199,7 @@ handles!(
     Array,
     MipmappedArray
 );
+handles!(TextureRef, SurfaceRef);
 handles!(Allocation, MemPool, Graph, GraphNode, UserObject);
 
 macro_rules! messages {

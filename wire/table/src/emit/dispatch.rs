@@ -114,6 +114,8 @@ fn borrowed(entry: &Entry, param: &Param) -> String {
     let name = &param.name;
     match (param.mode, entry.is_internal(), param.len.is_some()) {
         (Mode::Value, ..) => name.clone(),
+        // Bytes are borrowed from the command as it is.
+        (Mode::In, false, true) if param.type_name == "u8" => name.clone(),
         (Mode::Str, ..) | (Mode::In, false, true) => format!("{name}.as_deref()"),
         (Mode::In, true, true) if param.type_name == "u8" => name.clone(),
         (Mode::In, true, _) => format!("&{name}"),
