@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use margay_abi::{HostPtr, Status};
 use margay_control::{Control, Extent, QueueBells, Socket};
+use margay_wire::window::HUGE_PAGE_SIZE;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
@@ -25,6 +26,23 @@ impl SocketLink {
             ),
         })?;
         Ok(Self(Arc::new(Control::new(socket))))
+    }
+}
+
+/// Backs fresh shared memory with huge pages where the kernel can. By default it gives a memfd
+/// small ones, which slows large copies.
+///
+/// # Safety
+/// The range must be writable, and hold only zeros.
+unsafe fn gather_into_huge_pages(start: *mut u8, len: usize) {
+    let whole = len - len % HUGE_PAGE_SIZE;
+    // SAFETY: passed on to the caller. Collapsing keeps the contents, and may be refused.
+    unsafe {
+        // The kernel skips a run that has no page yet.
+        (0..whole)
+            .step_by(HUGE_PAGE_SIZE)
+            .for_each(|offset| start.add(offset).write_volatile(0));
+        libc::madvise(start.cast(), whole, libc::MADV_COLLAPSE);
     }
 }
 
@@ -49,8 +67,7 @@ impl Link for SocketLink {
                 0,
             )?;
             madvise(start, len, Advice::LinuxDontFork)?;
-            // A hint, which a host without huge pages refuses.
-            let _ = madvise(start, len, Advice::LinuxHugepage);
+            gather_into_huge_pages(start.cast(), len);
         }
         let whole = Extent {
             offset: 0,
