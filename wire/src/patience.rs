@@ -13,7 +13,8 @@ const LONGEST: Duration = Duration::from_micros(100);
 const SHORTEST: Duration = Duration::from_micros(2);
 /// Once it is given up, at most this many waits pass between tries.
 const LONGEST_PAUSE: u32 = 256;
-const POLLS_PER_CLOCK_READ: u32 = 32;
+/// Enough that a prompt answer is never late for a look at the clock.
+const POLLS_PER_CLOCK_READ: u32 = 256;
 
 /// One thread's memory of whether polling pays.
 #[derive(Debug)]

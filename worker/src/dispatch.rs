@@ -139,7 +139,9 @@ mod generated {
     use margay_abi::*;
     use margay_wire::messages::*;
 
-    use crate::frame::{Failure, Frame, expect_len, make_room, raw, raw_list, raw_mut, raw_str};
+    use crate::frame::{
+        Failure, Frame, Room, expect_len, make_room, raw, raw_list, raw_mut, raw_str,
+    };
     use crate::hooks;
     use crate::marshal::{Outcome, Update};
 

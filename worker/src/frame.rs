@@ -8,6 +8,7 @@ use bytemuck::Pod;
 use margay_abi::{Context, Driver, Handle, HostPtr, Status};
 use margay_wire::codec::{Malformed, Reader};
 use margay_wire::messages::MAX_RESULT_COUNT;
+use smallvec::SmallVec;
 
 use crate::client::Client;
 use crate::marshal::Argument;
@@ -132,9 +133,12 @@ pub fn expect_len<T>(values: &[T], len: impl TryInto<usize>) -> Result<(), Malfo
     agrees.then_some(()).ok_or(Malformed::Impossible("length"))
 }
 
+/// An array for results. Most are short, and need no allocation.
+pub type Room<T> = SmallVec<[T; 32]>;
+
 /// Makes an array for `len` results.
 pub fn make_room<T: Default + Clone>(
-    values: &mut Vec<T>,
+    values: &mut Room<T>,
     len: impl TryInto<usize>,
 ) -> Result<(), Status> {
     let len = len

@@ -67,6 +67,9 @@ impl Order {
         waits: bool,
         submit: impl FnOnce() -> Result,
     ) -> Result {
+        if session.mirrors.is_idle() && sides.iter().all(|side| side.mirrored().is_none()) {
+            return submit();
+        }
         let settled = session.mirrors.settling_stream(self.stream);
         session.mirrors.submit_using(
             session,

@@ -206,6 +206,12 @@ impl Mirrors {
         result
     }
 
+    /// Whether the device is using no mirror.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        !self.any.load(Ordering::Acquire)
+    }
+
     /// Notes that any kernel may touch a mirror from now on.
     pub fn map(&self, session: &'static Session, mirror: &Arc<Mirror>) -> Result {
         self.change(|watched| {
@@ -232,7 +238,7 @@ impl Mirrors {
 
     #[inline]
     pub fn before_submit(&self, session: &'static Session) -> Result {
-        if !self.any.load(Ordering::Acquire) {
+        if self.is_idle() {
             return Ok(());
         }
         self.watched
@@ -323,7 +329,7 @@ impl Mirrors {
     /// any other's work.
     #[inline]
     pub fn after_wait(&self, session: &'static Session, settled: Settled) -> Result {
-        if !self.any.load(Ordering::Acquire) {
+        if self.is_idle() {
             return Ok(());
         }
         self.change(|watched| {

@@ -78,7 +78,7 @@ fn decode(entry: &Entry, param: &Param) -> String {
         (Mode::Str, _) => return format!("let {name} = frame.string()?;"),
         (Mode::New, _) => format!("frame.newborn::<{type_name}>()?"),
         (Mode::Out, None) => format!("<{type_name}>::default()"),
-        (Mode::Out, Some(_)) => format!("Vec::<{type_name}>::new()"),
+        (Mode::Out, Some(_)) => format!("Room::<{type_name}>::new()"),
         (_, None) => format!("frame.argument::<{type_name}>()?"),
         (_, Some(_)) if type_name == "u8" => "frame.bytes()?".to_owned(),
         (_, Some(_)) => format!("frame.list::<{type_name}>()?"),
