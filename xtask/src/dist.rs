@@ -73,11 +73,15 @@ pub fn build(only: &[String]) -> Result<()> {
     let flags: Vec<_> = (packages.filter(|package| *package != GUEST))
         .flat_map(|package| ["--package", package])
         .collect();
+    let (profile, folder) = match env::var_os("MARGAY_UNOPTIMIZED") {
+        Some(value) if value == "1" => ("dev", "debug"),
+        _ => ("release", "release"),
+    };
     if !flags.is_empty() {
-        cargo(&["build", "--release"]).args(flags).run()?;
+        cargo(&["build", "--profile", profile]).args(flags).run()?;
     }
 
-    let release = target_dir().join("release");
+    let release = target_dir().join(folder);
     for (path, _, source) in contents {
         let path = Dist::default_root().join(path);
         place(source, &release, &path).with_context(|| format!("making {}", path.display()))?;
