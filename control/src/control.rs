@@ -7,7 +7,7 @@ use margay_wire::codec::{Malformed, Reader, Writer};
 
 use crate::request::code;
 use crate::socket::MAX_MESSAGE_LEN;
-use crate::{Error, Extent, QueueBells, Reply, Socket};
+use crate::{Bounce, Error, Extent, Mover, QueueBells, Reply, Socket};
 
 const EXTENTS_PER_MESSAGE: usize = MAX_MESSAGE_LEN / size_of::<Extent>() - 2;
 
@@ -86,6 +86,16 @@ impl Control {
     /// Hands over a shareable descriptor, and returns the ticket by which one call can name it.
     pub fn import(&self, fd: BorrowedFd<'_>) -> Result<u64, Error> {
         Ok(Reader::new(&self.ask(code::IMPORT, &[fd], |_| {})?.bytes).get()?)
+    }
+
+    /// Tells the worker that its client is on another host, and gives it bounce buffers in `file`.
+    /// It comes straight after the hello. Returns the gateway's end of the socket for moves.
+    pub fn open_mover(&self, bounce: Bounce, file: BorrowedFd<'_>) -> Result<Mover, Error> {
+        let (ours, theirs) = Socket::pair()?;
+        self.ask(code::OPEN_MOVER, &[file, theirs.as_fd()], |message| {
+            bounce.encode(message)
+        })?;
+        Ok(Mover::new(ours))
     }
 
     /// Returns once the worker has stopped starting commands, and its devices are idle.

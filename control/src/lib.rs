@@ -5,11 +5,13 @@
 
 mod bell;
 mod control;
+mod mover;
 mod request;
 mod socket;
 
 pub use bell::{Bell, QueueBells};
 pub use control::Control;
+pub use mover::{BadBounce, Bounce, Move, Mover};
 pub use request::{Extent, Incoming, Reply, Request};
 pub use socket::{Listener, Socket};
 

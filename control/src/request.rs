@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use bytemuck::{Pod, Zeroable};
 use margay_wire::codec::{Malformed, Reader, Writer};
 
-use crate::{Error, Socket};
+use crate::{Bounce, Error, Mover, Socket};
 
 /// A run of bytes in a file.
 #[repr(C)]
@@ -27,6 +27,7 @@ pub(crate) mod code {
     pub const IMPORT: u32 = 6;
     pub const QUIESCE: u32 = 7;
     pub const RESUME: u32 = 8;
+    pub const OPEN_MOVER: u32 = 9;
 }
 
 /// What a worker is asked. [`Control`](crate::Control)'s methods say what each means.
@@ -52,6 +53,11 @@ pub enum Request {
     Import(OwnedFd),
     Quiesce,
     Resume,
+    OpenMover {
+        bounce: Bounce,
+        file: OwnedFd,
+        mover: Mover,
+    },
 }
 
 /// What a worker returns for a request that it carried out.
@@ -101,6 +107,11 @@ impl Incoming {
             code::IMPORT => Request::Import(fd()?),
             code::QUIESCE => Request::Quiesce,
             code::RESUME => Request::Resume,
+            code::OPEN_MOVER => Request::OpenMover {
+                bounce: Bounce::decode(&mut reader)?,
+                mover: Mover::new(fd()?.into()),
+                file: fd()?,
+            },
             _ => return Err(Malformed::Impossible("request").into()),
         };
         reader.finish()?;

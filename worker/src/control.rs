@@ -131,6 +131,7 @@ fn carry_out(
         }
         Request::Export { ticket } => reply.fds.push(client.tickets.take(ticket)?),
         Request::Import(fd) => reply.bytes = client.tickets.leave(fd)?.to_le_bytes().into(),
+        Request::OpenMover { .. } => return Err("this worker serves only local clients".into()),
         Request::Hello(_) | Request::Quiesce | Request::Resume => {
             abandon("it made a request that is not its to make")
         }
