@@ -29,6 +29,9 @@ const GUEST: &str = "guest";
 /// Makes a library of one major version of the runtime.
 const LINK_CUDART: &str = "guest-driver/cudart/link.sh";
 
+/// Gives the CPU device's libraries one of NVIDIA's sonames.
+const NAME_CPU_LIBRARY: &str = "cpu-device/libraries/name.sh";
+
 /// Each path in the distribution, the package that it belongs to, and how it is made.
 #[rustfmt::skip]
 const CONTENTS: &[(&str, &str, Source)] = &[
@@ -38,6 +41,14 @@ const CONTENTS: &[(&str, &str, Source)] = &[
     ("lib/margay/counting/libcuda.so.1", "margay-counting-driver", Built("libmargay_counting_driver.so")),
     ("lib/margay/cpu/libcuda.so.1", "margay-cpu-device", Built("libmargay_cpu_device.so")),
     ("lib/margay/cpu/libcuda.so", "margay-cpu-device", Link("libcuda.so.1")),
+    ("lib/margay/cpu/libmargay-cpu-libraries.so", "margay-cpu-libraries", Built("libmargay_cpu_libraries.so")),
+    ("lib/margay/cpu/libcublas.so.12", "margay-cpu-libraries", Script(&[NAME_CPU_LIBRARY])),
+    ("lib/margay/cpu/libcublas.so.13", "margay-cpu-libraries", Script(&[NAME_CPU_LIBRARY])),
+    ("lib/margay/cpu/libcublasLt.so.12", "margay-cpu-libraries", Script(&[NAME_CPU_LIBRARY])),
+    ("lib/margay/cpu/libcublasLt.so.13", "margay-cpu-libraries", Script(&[NAME_CPU_LIBRARY])),
+    ("lib/margay/cpu/libcufft.so.11", "margay-cpu-libraries", Script(&[NAME_CPU_LIBRARY])),
+    ("lib/margay/cpu/libcufft.so.12", "margay-cpu-libraries", Script(&[NAME_CPU_LIBRARY])),
+    ("lib/margay/cpu/libcurand.so.10", "margay-cpu-libraries", Script(&[NAME_CPU_LIBRARY])),
     ("lib/margay/libcudart.so.12", "margay-cudart", Script(&[LINK_CUDART, "12"])),
     ("lib/margay/libcudart.so.13", "margay-cudart", Script(&[LINK_CUDART, "13"])),
     ("lib/margay/libcudart.so", "margay-cudart", Link("libcudart.so.12")),

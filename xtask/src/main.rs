@@ -6,6 +6,7 @@ mod coverage;
 mod dist;
 mod gpu_kit;
 mod process;
+mod pytorch;
 mod samples;
 mod setup;
 
@@ -42,6 +43,8 @@ enum Task {
     Coverage,
     /// Run rustfmt, clippy, shellcheck, ruff and mypy
     Lint,
+    /// Install PyTorch's stock wheel, and check it on the CPU device
+    Pytorch,
     /// Assemble target/gpu-kit, which tests Margay on a machine with an NVIDIA GPU
     GpuKit {
         /// Run a small kit on the CPU device instead
@@ -72,6 +75,7 @@ fn run(task: Task) -> Result<()> {
             .and_then(|()| dist::refresh())
             .and_then(|()| coverage::write()),
         Task::Lint => check::lint(),
+        Task::Pytorch => pytorch::run(),
         Task::GpuKit { rehearse } => gpu_kit::run(rehearse),
     }
 }

@@ -70,6 +70,9 @@ const PYTHON_BINDINGS: &[&str] = &["cuda-bindings==13.0.3"];
 /// cudarc's tests compile their kernels to PTX with NVRTC.
 const NVRTC_WHEELS: &[&str] = &["nvidia-cuda-nvrtc==13.0.88"];
 
+/// The stock wheel, which is for CUDA 13 and brings some gigabytes of NVIDIA's libraries.
+const PYTORCH: &[&str] = &["torch==2.16.0", "numpy<3"];
+
 const CUDARC: &str = r#"cudarc = { version = "=0.19.10", default-features = false, features = ["cuda-13000", "driver", "dynamic-loading", "nvrtc", "std"] }"#;
 
 const SAMPLES_PACKAGE: &str = "nvidia-cuda-samples";
@@ -121,6 +124,11 @@ pub fn tests(slow: bool) -> Result<()> {
     Ok(())
 }
 
+/// Installs PyTorch, and returns the folder to put on `PYTHONPATH`.
+pub fn pytorch() -> Result<PathBuf> {
+    python_packages("pytorch", PYTORCH)
+}
+
 /// Installs other projects' clients of the driver API.
 fn outside_clients(slow: bool) -> Result<()> {
     python_packages("cuda-bindings", PYTHON_BINDINGS)?;
@@ -166,7 +174,7 @@ pub fn python_packages(name: &str, packages: &[&str]) -> Result<PathBuf> {
     let folder = cache::cache_dir().join(name);
     provide(&packages.join(" and "), &folder, packages, |folder| {
         pip("install")
-            .arg("--target")
+            .args(["--no-compile", "--target"])
             .arg(folder)
             .args(packages)
             .run()

@@ -43,6 +43,7 @@ fn details(operation: &Operation) -> String {
                 launch.geometry.block
             )
         }
+        Operation::Work(Work::Routine(routine)) => routine.name.to_string_lossy().into_owned(),
         Operation::Work(Work::Copy(transfer)) => format!("{} bytes", transfer.len()),
         Operation::Work(Work::Fill(fill)) => format!("{:#x}", fill.description.destination),
         Operation::Child(child) => format!("graph {}", child.0.id),

@@ -51,7 +51,7 @@ impl Operation {
     pub fn kind(&self) -> NodeType {
         match self {
             Self::Empty => NodeType::EMPTY,
-            Self::Work(Work::Kernel(_)) => NodeType::KERNEL,
+            Self::Work(Work::Kernel(_) | Work::Routine(_)) => NodeType::KERNEL,
             Self::Work(Work::Copy(_)) => NodeType::MEMCPY,
             Self::Work(Work::Fill(_)) => NodeType::MEMSET,
             Self::Work(Work::Values(_)) => NodeType::BATCH_MEM_OP,

@@ -4,6 +4,7 @@ mod attributes;
 mod copy;
 mod fill;
 mod kernel;
+mod routine;
 mod values;
 
 use std::sync::Arc;
@@ -14,6 +15,7 @@ pub use attributes::Attributes;
 pub use copy::Transfer;
 pub use fill::Fill;
 pub use kernel::{Arguments, KernelLaunch};
+pub use routine::Routine;
 pub use values::{ValueOperations, poll};
 
 use crate::callbacks;
@@ -25,6 +27,8 @@ use crate::context::Context;
 pub enum Work {
     /// A kernel.
     Kernel(Arc<KernelLaunch>),
+    /// What a library runs in place of a kernel.
+    Routine(Arc<Routine>),
     /// A copy.
     Copy(Arc<Transfer>),
     /// A memset.
@@ -43,6 +47,7 @@ impl Work {
         }
         match self {
             Self::Kernel(launch) => launch.run(),
+            Self::Routine(routine) => routine.run(context),
             Self::Copy(transfer) => transfer.run(),
             Self::Fill(fill) => fill.run(),
             Self::Values(operations) => operations.run(context),

@@ -1,0 +1,7 @@
+//! `cargo xtask pytorch`: runs PyTorch's stock wheel on the CPU device.
+
+use anyhow::Result;
+
+pub fn run() -> Result<()> {
+    crate::setup::pytorch().map(drop)
+}
