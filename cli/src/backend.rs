@@ -9,10 +9,10 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
-use margay_node::{GpuSpec, Node};
+use margay_node::{GpuOption, Node, Origin};
 use margay_vhost_backend::Backend;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use crate::node_args::NodeArgs;
 use crate::signals;
 use crate::size::Size;
 
@@ -30,9 +30,12 @@ pub struct Args {
     /// Print the backend's type and features as JSON, and exit
     #[arg(long)]
     print_capabilities: bool,
-    /// A device for the guest: auto, cpu, nvidia:INDEX-or-UUID or driver:PATH
+    /// A device for the guest: auto, cpu, nvidia:INDEX-or-UUID or driver:PATH, then any of
+    /// ,memory=SIZE and ,weight=N
     #[arg(long = "gpu", value_name = "SPEC")]
-    gpus: Vec<GpuSpec>,
+    gpus: Vec<GpuOption>,
+    #[command(flatten)]
+    node: NodeArgs,
     /// The most memory that the guest may pin, such as 8G [default: all its RAM]
     #[arg(long, value_name = "SIZE")]
     pin_limit: Option<Size>,
@@ -50,23 +53,17 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         _ => bail!("give either --socket-path or --fd"),
     };
     let stop = signals::catch(&[libc::SIGTERM, libc::SIGINT])?;
-    new(&args.gpus, args.pin_limit)?.serve(&listener, stop.as_fd())?;
+    let node = args.node.open(&args.gpus, Origin::Vm)?;
+    new(node, args.pin_limit)?.serve(&listener, stop.as_fd())?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// A backend with a node of its own.
-pub fn new(gpus: &[GpuSpec], pin_limit: Option<Size>) -> Result<Backend> {
+/// A backend whose workers come from `node`.
+pub fn new(node: Node, pin_limit: Option<Size>) -> Result<Backend> {
     // Each command queue takes two descriptors.
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: maximum,
-            maximum,
-        },
-    )?;
+    crate::node::allow_all_descriptors()?;
     Ok(Backend {
-        host: Arc::new(Node::new(gpus)?),
+        host: Arc::new(node),
         pin_limit: pin_limit.map(Size::bytes),
     })
 }

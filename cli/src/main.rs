@@ -5,6 +5,8 @@ mod backend;
 mod bench;
 mod cc;
 mod logger;
+mod node;
+mod node_args;
 mod run;
 mod signals;
 mod size;
@@ -31,6 +33,8 @@ enum Command {
     Cc(cc::Args),
     /// Be the vhost-user device for one VM
     Backend(backend::Args),
+    /// Lend this host's GPUs, with quotas and shares
+    Node(node::Args),
     /// Print what to add to a VM's definition
     Attach(attach::Args),
     /// Measure what Margay adds to the same work on the driver alone
@@ -47,6 +51,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::Cc(args) => cc::run(&args),
         Command::Backend(args) => backend::run(&args),
+        Command::Node(args) => node::run(&args),
         Command::Attach(args) => attach::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::GuestAgent => vm::agent(),

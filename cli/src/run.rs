@@ -9,17 +9,21 @@ use std::process::{Child, Command, ExitCode, ExitStatus};
 
 use anyhow::{Context, Result, ensure};
 use margay_control::{Listener, SOCKET_VARIABLE};
-use margay_node::{GpuSpec, Installation, Node, Worker, private_folder};
+use margay_node::{GpuOption, Installation, Node, Origin, Worker, private_folder};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
+use crate::node_args::NodeArgs;
 use crate::{signals, vm};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A GPU to use: auto, cpu, nvidia:INDEX, nvidia:GPU-UUID or driver:PATH [default: auto]
+    /// A GPU to use: auto, cpu, nvidia:INDEX, nvidia:GPU-UUID or driver:PATH, then any of
+    /// ,memory=SIZE and ,weight=N [default: auto]
     #[arg(long = "gpu", value_name = "SPEC")]
-    gpus: Vec<GpuSpec>,
+    gpus: Vec<GpuOption>,
+    #[command(flatten)]
+    node: NodeArgs,
     #[command(flatten)]
     guest: vm::GuestArgs,
     /// The program and its arguments
@@ -28,10 +32,12 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
+    let variables = library_variables()?;
+    let open = |origin| args.node.open(&args.gpus, origin);
     let status = match args.guest.vm {
-        true => vm::run(&args.guest, &args.gpus, &args.command, library_variables()?)?,
+        true => vm::run(&args.guest, open(Origin::Vm)?, &args.command, variables)?,
         false => host(
-            &args.gpus,
+            &open(Origin::Run)?,
             Command::new(&args.command[0]).args(&args.command[1..]),
         )?,
     };
@@ -67,10 +73,10 @@ fn library_variables() -> Result<Vec<(OsString, OsString)>> {
         .collect()
 }
 
-/// Runs a command on these GPUs without a VM, until it ends.
-pub fn host(gpus: &[GpuSpec], command: &mut Command) -> Result<ExitStatus> {
+/// Runs a command on a node's GPUs without a VM, until it ends.
+pub fn host(node: &Node, command: &mut Command) -> Result<ExitStatus> {
     let variables = library_variables()?;
-    let tenant = Node::new(gpus)?.admit_tenant()?;
+    let tenant = node.admit_tenant()?;
     let folder = private_folder(&env::temp_dir())?;
     let socket = folder.path().join("socket");
     let listener = Listener::bind(&socket)

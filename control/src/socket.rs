@@ -52,7 +52,8 @@ impl Socket {
         Ok(Self(socket))
     }
 
-    pub(crate) fn send(&self, message: &[u8], fds: &[BorrowedFd<'_>]) -> Result<(), Error> {
+    /// Sends one message of at most 32 KiB, with at most two descriptors.
+    pub fn send(&self, message: &[u8], fds: &[BorrowedFd<'_>]) -> Result<(), Error> {
         let mut space: Ancillary = [MaybeUninit::uninit(); _];
         let mut ancillary = SendAncillaryBuffer::new(&mut space);
         let fits = fds.is_empty() || ancillary.push(SendAncillaryMessage::ScmRights(fds));
@@ -70,7 +71,8 @@ impl Socket {
         Ok(())
     }
 
-    pub(crate) fn receive(&self) -> Result<(Vec<u8>, Vec<OwnedFd>), Error> {
+    /// Waits for one message, and returns it with its descriptors.
+    pub fn receive(&self) -> Result<(Vec<u8>, Vec<OwnedFd>), Error> {
         let mut message = vec![0; MAX_MESSAGE_LEN];
         let mut space: Ancillary = [MaybeUninit::uninit(); _];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);

@@ -2,16 +2,33 @@
 //!
 //! A node never loads a driver: a CUDA fault poisons its whole process.
 
+mod account;
+mod admission;
+mod amount;
+mod authority;
+mod config;
+mod connection;
 mod installation;
+mod keeper;
+mod launcher;
 mod node;
+mod protocol;
+mod service;
 mod spec;
 mod tenant;
+mod text;
 mod worker;
 
+pub use admission::{Applicant, Choice, Origin, Refusal, Wish};
+pub use amount::{BadAmount, ClientCount, Count, Size, Weight};
+pub use config::{Config, ConfigError, Limits, MetricsAddress, Settings};
 pub use installation::Installation;
-pub use node::{Node, NodeError};
-pub use spec::{BadSpec, GpuSpec};
+pub use launcher::{Gpu, NodeError};
+pub use node::Node;
+pub use service::{Service, ServiceError};
+pub use spec::{BadOption, BadSpec, GpuOption, GpuSpec, Share};
 pub use tenant::Tenant;
+pub use text::inert;
 pub use worker::Worker;
 
 /// A new folder in `parent` that only this user can enter, removed on drop.

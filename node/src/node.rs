@@ -1,182 +1,112 @@
-//! Chooses a driver and its devices, and checks at start that they work.
+//! A node as its users hold it, whether it runs inside their process or is `margay node`.
 
 use std::io;
-use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use margay_abi::{Uuid, visible_devices};
-use margay_wire::codec::{Message, Reader};
-use margay_wire::messages::Machine;
+use margay_abi::Uuid;
 
-use crate::{GpuSpec, Installation, Tenant};
+use crate::authority::Authority;
+use crate::connection::Connection;
+use crate::{Applicant, Config, Gpu, GpuSpec, Installation, NodeError, Origin, Refusal, Tenant};
 
-/// Exists while NVIDIA's kernel driver is loaded, or its devices are lent to a container.
-const NVIDIA_CONTROL_DEVICE: &str = "/dev/nvidiactl";
-
-/// Why a node cannot start.
-#[derive(Debug, thiserror::Error)]
-pub enum NodeError {
-    /// The specs need more than one driver.
-    #[error(
-        "the --gpu options need different drivers: give only cpu, only nvidia:..., one driver:PATH, or auto alone"
-    )]
-    MixedDrivers,
-    /// The driver does not work; a worker said why.
-    #[error("{0}")]
-    Driver(String),
-    /// A spec names a GPU that is not there.
-    #[error(
-        "nvidia:{wanted} is not one GPU of this host, which has {}",
-        list(present)
-    )]
-    NoSuchGpu {
-        /// The spec's index or UUID.
-        wanted: String,
-        /// The GPUs that are there.
-        present: Vec<Uuid>,
-    },
-    /// A worker could not be started.
-    #[error("cannot start a worker: {0}")]
-    Spawn(#[from] io::Error),
-}
-
-fn list(devices: &[Uuid]) -> String {
-    let named = devices
-        .iter()
-        .enumerate()
-        .map(|(index, uuid)| format!("{index} ({uuid})"));
-    named.collect::<Vec<_>>().join(", ")
-}
-
-#[derive(Debug)]
-enum DriverChoice {
-    Nvidia,
-    Cpu { devices: usize },
-    Library(PathBuf),
-}
-
-impl DriverChoice {
-    fn new(specs: &[GpuSpec]) -> Result<Self, NodeError> {
-        match specs {
-            [] | [GpuSpec::Auto] if std::fs::exists(NVIDIA_CONTROL_DEVICE)? => Ok(Self::Nvidia),
-            [] | [GpuSpec::Auto] => {
-                log::warn!("this host has no NVIDIA GPU, so kernels run on the CPU device");
-                Ok(Self::Cpu { devices: 1 })
-            }
-            [GpuSpec::Driver(path)] => Ok(Self::Library(std::path::absolute(path)?)),
-            _ if specs.iter().all(|spec| *spec == GpuSpec::Cpu) => Ok(Self::Cpu {
-                devices: specs.len(),
-            }),
-            _ if specs.iter().all(|spec| matches!(spec, GpuSpec::Nvidia(_))) => Ok(Self::Nvidia),
-            _ => Err(NodeError::MixedDrivers),
-        }
-    }
-}
-
-/// All that is needed to start a worker.
-#[derive(Debug)]
-pub(crate) struct Launcher {
-    installation: Installation,
-    driver: DriverChoice,
-    pub(crate) devices: Vec<Uuid>,
-}
-
-impl Launcher {
-    /// `margay worker`, with its driver chosen.
-    pub(crate) fn command(&self) -> Command {
-        let mut command = Command::new(self.installation.program());
-        // With the audit library, the worker's driver would be our own guest library.
-        command.arg("worker").env_remove("LD_AUDIT");
-        match &self.driver {
-            DriverChoice::Nvidia => &mut command,
-            DriverChoice::Library(path) => command.arg("--driver").arg(path),
-            DriverChoice::Cpu { devices } => command
-                .arg("--driver")
-                .arg(self.installation.cpu_driver())
-                .env("MARGAY_CPU_DEVICES", devices.to_string()),
-        };
-        command.env_remove(visible_devices::VARIABLE);
-        command
-    }
-
-    /// Has a worker load the driver and say which devices it has.
-    fn probe(&self) -> Result<Vec<Uuid>, NodeError> {
-        let output = self
-            .command()
-            .arg("--probe")
-            .stdin(Stdio::null())
-            .output()?;
-        match Machine::decode(&mut Reader::new(&output.stdout)) {
-            Ok(machine) if output.status.success() => {
-                Ok(machine.devices.iter().map(|device| device.uuid).collect())
-            }
-            _ if output.stderr.is_empty() => Err(NodeError::Driver(format!(
-                "loading the driver ended with {}",
-                output.status
-            ))),
-            _ => Err(NodeError::Driver(
-                String::from_utf8_lossy(&output.stderr).trim().to_owned(),
-            )),
-        }
-    }
+#[derive(Clone, Debug)]
+pub(crate) enum Place {
+    Here(Arc<Authority>),
+    Socket(PathBuf),
 }
 
 /// The authority over some of a host's GPUs.
 #[derive(Clone, Debug)]
-pub struct Node(Arc<Launcher>);
+pub struct Node {
+    pub(crate) place: Place,
+    driver: PathBuf,
+    /// Whom [`admit_tenant`](Self::admit_tenant) admits.
+    applicant: Applicant,
+    devices: Vec<Uuid>,
+}
 
 impl Node {
-    /// A node of the running `margay` program. No specs mean [`GpuSpec::Auto`].
+    /// A node inside the running `margay` program, with no limits. No specs mean [`GpuSpec::Auto`].
     pub fn new(specs: &[GpuSpec]) -> Result<Self, NodeError> {
         Self::with_installation(Installation::current()?, specs)
     }
 
-    /// A node whose workers come from `installation`.
+    /// Likewise, with workers that come from `installation`.
     pub fn with_installation(
         installation: Installation,
         specs: &[GpuSpec],
     ) -> Result<Self, NodeError> {
-        let mut launcher = Launcher {
-            installation,
-            driver: DriverChoice::new(specs)?,
-            devices: Vec::new(),
-        };
-        let present = launcher.probe()?;
-        for spec in specs {
-            if let GpuSpec::Nvidia(wanted) = spec {
-                let missing = || NodeError::NoSuchGpu {
-                    wanted: wanted.clone(),
-                    present: present.clone(),
-                };
-                let uuid = present[visible_devices::find(wanted, &present).ok_or_else(missing)?];
-                if !launcher.devices.contains(&uuid) {
-                    launcher.devices.push(uuid);
-                }
-            }
-        }
-        if launcher.devices.is_empty() {
-            launcher.devices = present;
-        }
-        Ok(Self(Arc::new(launcher)))
+        let mut config = Config::default();
+        config.node.gpus = specs.iter().cloned().map(Into::into).collect();
+        Self::start(installation, config)
+    }
+
+    /// A node inside this process.
+    pub fn start(installation: Installation, config: Config) -> Result<Self, NodeError> {
+        let authority = Authority::new(installation, config)?;
+        Ok(Self {
+            driver: authority.launcher.driver(),
+            applicant: Applicant::new("local", Origin::Run),
+            devices: uuids(&authority.launcher.gpus),
+            place: Place::Here(authority),
+        })
+    }
+
+    /// The `margay node` that listens at `socket`, if it would admit `applicant`.
+    pub fn connect(socket: &Path, applicant: Applicant) -> Result<Self, NodeError> {
+        let welcome = Connection::open(socket, &applicant)?.1;
+        Ok(Self {
+            place: Place::Socket(std::path::absolute(socket)?),
+            driver: welcome.driver,
+            applicant,
+            devices: uuids(&welcome.gpus),
+        })
+    }
+
+    /// The same node, as the source of workers for `applicant`, if it would admit it.
+    pub fn serving(self, applicant: Applicant) -> Result<Self, Refusal> {
+        let devices = uuids(&self.offer(&applicant)?);
+        Ok(Self {
+            applicant,
+            devices,
+            ..self
+        })
     }
 
     /// The library that its workers load, by path or by a name for the dynamic loader.
     pub fn driver(&self) -> PathBuf {
-        match &self.0.driver {
-            DriverChoice::Nvidia => "libcuda.so.1".into(),
-            DriverChoice::Cpu { .. } => self.0.installation.cpu_driver(),
-            DriverChoice::Library(path) => path.clone(),
+        self.driver.clone()
+    }
+
+    /// The devices that the clients of [`admit_tenant`](Self::admit_tenant) get.
+    pub fn devices(&self) -> &[Uuid] {
+        &self.devices
+    }
+
+    /// The GPUs that an applicant would get now, in the order in which its clients would see them.
+    pub fn offer(&self, applicant: &Applicant) -> Result<Vec<Gpu>, Refusal> {
+        match &self.place {
+            Place::Here(authority) => authority.offer(applicant),
+            Place::Socket(path) => Ok(Connection::open(path, applicant)?.1.gpus),
         }
     }
 
-    /// The devices that its clients get.
-    pub fn devices(&self) -> &[Uuid] {
-        &self.0.devices
+    /// Admits a group of clients that may share memory.
+    pub fn admit(&self, applicant: Applicant) -> Result<Tenant, Refusal> {
+        let tenant = Tenant::new(self.place.clone(), applicant);
+        tenant.gpus()?;
+        Ok(tenant)
     }
 
-    /// Admits a group of clients that may share memory: one boot of a VM, or one `margay run`.
+    /// One boot of the VM, or the one `margay run`, that this node serves.
+    ///
+    /// It does not wait for the node, which decides when the first worker is asked for.
     pub fn admit_tenant(&self) -> io::Result<Tenant> {
-        Tenant::new(Arc::clone(&self.0))
+        Ok(Tenant::new(self.place.clone(), self.applicant.clone()))
     }
+}
+
+fn uuids(gpus: &[Gpu]) -> Vec<Uuid> {
+    gpus.iter().map(|gpu| gpu.uuid).collect()
 }

@@ -1,54 +1,58 @@
-//! A running worker process.
+//! A worker, as the one who asked for it holds it.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::process::ExitStatusExt;
-use std::process::Child;
+use std::process::Command;
+use std::sync::OnceLock;
 use std::time::Duration;
 
-use margay_control::{Control, Error};
+use margay_control::{Error, Socket};
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use rustix::process::{
-    Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
-};
-use tempfile::TempDir;
+use rustix::net::{Shutdown, shutdown};
+use rustix::process::{Signal, pidfd_send_signal};
+
+use crate::keeper;
+use crate::protocol::{self, Order, Tug};
+
+/// How long a node may take to answer, beyond what the order itself takes.
+const ANSWER_LIMIT: Duration = Duration::from_secs(10);
 
 /// A worker. Dropping it kills the process and waits until it has let go of everything.
 ///
 /// Its descriptor becomes readable when the process has ended.
 #[derive(Debug)]
 pub struct Worker {
-    child: Child,
+    id: u32,
     pidfd: OwnedFd,
-    /// The node's own socket, which no request of the client's can keep busy. The worker ends
-    /// when it closes, so a killed node leaves none behind.
-    supervision: Control,
-    _exchange: TempDir,
+    /// Leads to the thread that keeps the process, in this program or in `margay node`.
+    leash: Socket,
+    turn: Mutex<()>,
+    end_reason: OnceLock<String>,
 }
 
 impl Worker {
-    pub(crate) fn new(
-        mut child: Child,
-        supervision: Control,
-        exchange: TempDir,
-    ) -> io::Result<Self> {
-        match pidfd_open(Pid::from_child(&child), PidfdFlags::empty()) {
-            Ok(pidfd) => Ok(Self {
-                child,
-                pidfd,
-                supervision,
-                _exchange: exchange,
-            }),
-            Err(errno) => {
-                end(&mut child);
-                Err(errno.into())
-            }
+    pub(crate) fn new(id: u32, pidfd: OwnedFd, leash: Socket) -> Self {
+        Self {
+            id,
+            pidfd,
+            leash,
+            turn: Mutex::new(()),
+            end_reason: OnceLock::new(),
         }
+    }
+
+    /// Runs any command that acts as a worker does: it serves `control` on its standard input, and
+    /// quiesces and resumes as asked on its standard output, until either closes.
+    pub fn spawn(command: Command, control: Socket) -> io::Result<Self> {
+        let (id, pidfd, leash) = keeper::start(command, control, None)?;
+        Ok(Self::new(id, pidfd, leash))
     }
 
     /// The process's id.
     pub fn id(&self) -> u32 {
-        self.child.id()
+        self.id
     }
 
     /// Lets the worker's devices finish their work, then stops it, so that nothing writes to the
@@ -56,41 +60,71 @@ impl Worker {
     ///
     /// After an error, which includes missing the deadline, the worker must be dropped.
     pub fn pause(&self, deadline: Duration) -> Result<(), Error> {
-        // A timeout of zero would mean none at all.
-        let deadline = deadline.max(Duration::from_millis(1));
-        set_socket_timeout(&self.supervision, Timeout::Recv, Some(deadline))?;
-        self.supervision.quiesce()?;
-        pidfd_send_signal(&self.pidfd, Signal::STOP)?;
-        let stopped_or_gone =
-            WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
-        rustix::io::retry_on_intr(|| waitid(WaitId::PidFd(self.pidfd.as_fd()), stopped_or_gone))?;
-        Ok(())
+        self.order(&Order::Pause { deadline }, deadline)
     }
 
     /// Undoes [`pause`](Self::pause).
     pub fn resume(&self) -> Result<(), Error> {
-        pidfd_send_signal(&self.pidfd, Signal::CONT)?;
-        self.supervision.resume()
+        self.order(&Order::Resume, Duration::ZERO)
     }
-}
 
-fn end(child: &mut Child) {
-    match child
-        .kill()
-        .and_then(|()| child.wait())
-        .map(|status| status.signal())
-    {
-        Ok(Some(signal)) if signal != Signal::KILL.as_raw() => {
-            log::error!("worker {} was ended by signal {signal}", child.id());
+    /// Kills the process, whichever user it belongs to, and does not wait.
+    pub fn kill(&self) {
+        // The signal is quicker, where it is allowed. Both fail once the worker is dead.
+        let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+        let _ = shutdown(&self.leash, Shutdown::Write);
+    }
+
+    /// Why the node ended the worker, such as an eviction, once it has.
+    pub fn end_reason(&self) -> Option<&str> {
+        self.has_ended(Duration::ZERO).then(|| self.await_keeper());
+        self.end_reason.get().map(String::as_str)
+    }
+
+    fn order(&self, order: &Order, duration: Duration) -> Result<(), Error> {
+        let _turn = self.turn.lock();
+        protocol::send(&self.leash, order, &[])?;
+        self.listen(duration)
+    }
+
+    fn listen(&self, duration: Duration) -> Result<(), Error> {
+        let limit = duration.saturating_add(ANSWER_LIMIT);
+        set_socket_timeout(&self.leash, Timeout::Recv, Some(limit))?;
+        match protocol::receive(&self.leash)?.0 {
+            Tug::Done => Ok(()),
+            Tug::Failed(reason) => Err(io::Error::other(reason).into()),
+            Tug::Ended(reason) => {
+                self.end_reason.get_or_init(|| reason);
+                Err(Error::Closed)
+            }
         }
-        Ok(_) => {}
-        Err(error) => log::error!("cannot end worker {}: {error}", child.id()),
+    }
+
+    /// The keeper lets go of the leash last of all.
+    fn await_keeper(&self) {
+        let _turn = self.turn.lock();
+        let _ = set_socket_timeout(&self.leash, Timeout::Recv, Some(ANSWER_LIMIT));
+        while let Ok((tug, _)) = protocol::receive(&self.leash) {
+            if let Tug::Ended(reason) = tug {
+                self.end_reason.get_or_init(|| reason);
+            }
+        }
+    }
+
+    fn has_ended(&self, within: Duration) -> bool {
+        let within = Timespec::try_from(within).ok();
+        let mut death = [PollFd::new(&self.pidfd, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| poll(&mut death, within.as_ref())) == Ok(1)
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        end(&mut self.child);
+        self.kill();
+        self.await_keeper();
+        if !self.has_ended(ANSWER_LIMIT) {
+            log::error!("worker {} was killed, and will not die", self.id);
+        }
     }
 }
 

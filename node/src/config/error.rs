@@ -1,0 +1,131 @@
+//! Mistakes in the file, each with its line and the likely cure.
+
+use std::fmt::{self, Display};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::inert;
+
+/// How much of a line an error quotes.
+const MAX_QUOTE_LEN: usize = 120;
+
+/// Why a configuration file cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub struct ConfigError {
+    path: PathBuf,
+    /// The number and text of the line at fault.
+    line: Option<(usize, String)>,
+    message: String,
+}
+
+impl ConfigError {
+    pub(super) fn of_file(path: &Path, message: impl Display) -> Self {
+        Self {
+            path: path.to_owned(),
+            line: None,
+            message: inert(&message.to_string()),
+        }
+    }
+}
+
+impl Display for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", inert(&self.path.to_string_lossy()))?;
+        if let Some((number, text)) = &self.line {
+            write!(f, ", line {number} (`{text}`)")?;
+        }
+        write!(f, ": {}", self.message)
+    }
+}
+
+/// A file's text, kept to name its lines.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Source {
+    path: PathBuf,
+    text: Arc<str>,
+}
+
+impl Source {
+    pub fn new(path: &Path, text: &str) -> Self {
+        Self {
+            path: path.to_owned(),
+            text: text.into(),
+        }
+    }
+
+    fn line_at(&self, offset: usize) -> (usize, &str) {
+        let before = &self.text[..self.text.floor_char_boundary(offset)];
+        let start = before.rfind('\n').map_or(0, |end| end + 1);
+        let line = self.text[start..].lines().next().unwrap_or_default().trim();
+        let line = &line[..line.floor_char_boundary(MAX_QUOTE_LEN)];
+        (before.matches('\n').count() + 1, line)
+    }
+
+    /// An error at a byte of the text.
+    pub fn error(&self, offset: usize, message: impl Display) -> ConfigError {
+        let (number, text) = self.line_at(offset);
+        ConfigError {
+            line: Some((number, inert(text))),
+            ..ConfigError::of_file(&self.path, message)
+        }
+    }
+
+    /// The parser's error, with a cure if one suggests itself.
+    pub fn explain(&self, error: &toml::de::Error) -> ConfigError {
+        let (offset, message) = (error.span().map_or(0, |span| span.start), error.message());
+        match cure(self.line_at(offset).1, message) {
+            Some(cure) => self.error(offset, format!("{message}; {cure}")),
+            None => self.error(offset, message),
+        }
+    }
+}
+
+fn cure(line: &str, message: &str) -> Option<String> {
+    if message.starts_with("unknown field") {
+        // The names come in backquotes: first the unknown one, then those that are known there.
+        let mut names = message.split('`').skip(1).step_by(2);
+        let unknown = names.next()?.to_lowercase();
+        let likeness = |name: &&str| strsim::normalized_damerau_levenshtein(&unknown, name);
+        let best = names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+        return Some(match best.filter(|name| likeness(name) > 0.5) {
+            Some(name) => format!("did you mean `{name}`?"),
+            None => "check that it is under the right heading: [node], [defaults] or [tenant.NAME]"
+                .to_owned(),
+        });
+    }
+    if message.starts_with("duplicate key") {
+        return Some("keep only one of the two".to_owned());
+    }
+    if line.contains(['“', '”', '‘', '’']) {
+        return Some("use straight quotes".to_owned());
+    }
+    if line.contains('\u{a0}') {
+        return Some("replace the no-break space with a plain one".to_owned());
+    }
+    if line.starts_with('[') {
+        return Some(
+            "write a heading like [node], [defaults], [tenant.alice] or [tenant.\"any name\"]"
+                .to_owned(),
+        );
+    }
+    let Some((key, value)) = line.split_once('=') else {
+        return Some("write key = value, or begin a comment with #".to_owned());
+    };
+    let (key, value) = (key.trim(), value.split('#').next()?.trim());
+    if message.contains("expected a sequence") {
+        Some(format!("write {key} = [{value}]"))
+    } else if message.contains("expected a boolean")
+        || ["yes", "no", "on", "off", "true", "false"].contains(&value.to_lowercase().as_str())
+    {
+        Some("write true or false".to_owned())
+    } else if message.contains("expected struct") {
+        Some("put a tenant's limits under a heading like [tenant.alice]".to_owned())
+    } else if !value.is_empty()
+        && format!("key = {value}").parse::<toml::Table>().is_err()
+        && !value.contains(['"', '\'', '[', '{'])
+    {
+        Some(format!("write {key} = \"{value}\""))
+    } else {
+        None
+    }
+}
