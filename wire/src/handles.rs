@@ -1,12 +1,14 @@
 //! The ids that stand for the driver's handles in a client, and the tables that hold them.
 //!
-//! An id is a serial number, the handle's kind and two flags. None is ever reused, so a stale one
+//! An id is a site, a serial number, the handle's kind and two flags. None is ever reused, so a stale one
 //! is always noticed. Its low bits are clear, as a pointer's would be.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use margay_abi::{Handle, HandleKind, Stream};
 use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::sites::Site;
 
 const WORKER_MADE: u64 = 1 << 4;
 const NON_BLOCKING: u64 = 1 << 5;
@@ -30,11 +32,11 @@ impl Mint {
         }
     }
 
-    /// The worker's.
-    pub const fn worker() -> Self {
+    /// That of a site's worker.
+    pub fn worker(site: Site) -> Self {
         Self {
             made: AtomicU64::new(0),
-            flags: WORKER_MADE,
+            flags: site.mark(WORKER_MADE),
         }
     }
 

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use crate::codec::{Malformed, Message, Reader, Writer};
+use crate::sites::Seat;
 use crate::window::Window;
 
 /// The version of the protocol that this build's client speaks.
@@ -25,6 +26,10 @@ pub struct Hello {
     pub window: Window,
     /// The client's `CUDA_VISIBLE_DEVICES`.
     pub visible_devices: Option<String>,
+    /// The worker's seat, which a hub fills in. A client that gives none needs one local worker.
+    pub seat: Option<Seat>,
+    /// The client's process id where it runs, or zero. It is sent only with a seat.
+    pub process: u32,
 }
 
 /// Why a hello cannot be accepted.
@@ -56,6 +61,10 @@ impl Hello {
                 .unwrap_or_default()
                 .as_bytes(),
         );
+        if let Some(seat) = self.seat {
+            seat.encode(&mut message);
+            message.put(self.process);
+        }
         message
     }
 
@@ -72,9 +81,15 @@ impl Hello {
         let window = Window::at(reader.get()?).ok_or(Malformed::Impossible("address window"))?;
         let is_set = reader.flag()?;
         let visible_devices = Some(reader.text()?).filter(|_| is_set);
+        let (seat, process) = match reader.finish() {
+            Ok(()) => (None, 0),
+            Err(_) => (Some(Seat::decode(&mut reader)?), reader.get()?),
+        };
         Ok(Self {
             window,
             visible_devices,
+            seat,
+            process,
         })
     }
 }
@@ -127,7 +142,13 @@ mod tests {
         let hello = Hello::parse(VERSION_1).unwrap();
         assert_eq!(hello.window.all().start, 0x4800_0000_0000);
         assert_eq!(hello.visible_devices.as_deref(), Some("2"));
-        assert_eq!(Hello::parse(&hello.to_bytes()), Ok(hello));
+        assert_eq!(hello.to_bytes(), VERSION_1);
+        let seated = Hello {
+            seat: Seat::all(3).last(),
+            process: 7,
+            ..hello
+        };
+        assert_eq!(Hello::parse(&seated.to_bytes()), Ok(seated));
     }
 
     #[test]

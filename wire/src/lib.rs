@@ -3,6 +3,7 @@
 //! Nothing here does I/O. `docs/protocol.md` describes the formats.
 
 pub mod calls;
+pub mod changes;
 pub mod codec;
 pub mod command;
 pub mod handles;
@@ -10,4 +11,5 @@ pub mod handshake;
 pub mod messages;
 pub mod patience;
 pub mod queue;
+pub mod sites;
 pub mod window;

@@ -6,6 +6,8 @@
 
 use std::ops::Range;
 
+use crate::sites::Seat;
+
 /// The size of a page, to which shared memory is aligned.
 pub const PAGE_SIZE: usize = 4096;
 
@@ -23,6 +25,9 @@ impl Window {
     pub const HOST_LEN: u64 = 1 << 40;
     /// The length of the whole window.
     pub const LEN: u64 = 1 << 43;
+
+    /// What each of several sites has of the host part for memory that no other needs.
+    const PRIVATE_LEN: u64 = 1 << 35;
 
     /// Where windows may lie: above AddressSanitizer's shadow, and below where Linux loads programs.
     const PLACES: Range<u64> = 3 * Self::LEN..10 * Self::LEN;
@@ -54,6 +59,30 @@ impl Window {
     pub fn device(self) -> Range<u64> {
         self.base + Self::HOST_LEN..self.base + Self::LEN
     }
+
+    /// One site's slice of the part for what drivers map.
+    pub fn device_slice(self, seat: Seat) -> Range<u64> {
+        let len = ((Self::LEN - Self::HOST_LEN) / seat.count()) >> 30 << 30;
+        let start = self.device().start + seat.site().index() as u64 * len;
+        start..start + len
+    }
+
+    /// Where a site's queues and staging buffers go. Among several, only that site maps them.
+    pub fn private(self, seat: Seat) -> Range<u64> {
+        let start = self.common(seat).end + seat.site().index() as u64 * Self::PRIVATE_LEN;
+        match seat.count() {
+            1 => self.host(),
+            _ => start..start + Self::PRIVATE_LEN,
+        }
+    }
+
+    /// Where memory goes that every site maps. Any of their seats gives the same.
+    pub fn common(self, seat: Seat) -> Range<u64> {
+        match seat.count() {
+            1 => self.host(),
+            count => self.base..self.host().end - count * Self::PRIVATE_LEN,
+        }
+    }
 }
 
 /// Whether `range` holds all `len` bytes from `start`.
@@ -63,4 +92,25 @@ pub fn holds(range: &Range<u64>, start: u64, len: usize) -> bool {
         && start
             .checked_add(len as u64)
             .is_some_and(|end| end <= range.end)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sites::MAX_SITES;
+
+    #[test]
+    fn the_sites_parts_lie_side_by_side_in_the_window() {
+        let window = Window::candidates().next().unwrap();
+        assert_eq!(window.device_slice(Seat::ALONE), window.device());
+        for seats in (2..=MAX_SITES.into()).map(Seat::all) {
+            let parts: Vec<_> = (seats.clone().take(1).map(|seat| window.common(seat)))
+                .chain(seats.clone().map(|seat| window.private(seat)))
+                .chain(seats.map(|seat| window.device_slice(seat)))
+                .collect();
+            assert!(parts.iter().all(|part| !part.is_empty()));
+            assert!(parts.windows(2).all(|pair| pair[0].end == pair[1].start));
+            assert!(parts.last().unwrap().end <= window.all().end);
+        }
+    }
 }

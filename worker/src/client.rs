@@ -1,8 +1,10 @@
 //! All that a worker holds for its client.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use margay_abi::{Context, Device, Driver, Status};
+use margay_wire::sites::Site;
 use margay_wire::window::Window;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -14,6 +16,7 @@ use crate::memory::SharedMemory;
 use crate::objects::Objects;
 use crate::order::Turns;
 use crate::pause::Pause;
+use crate::remote::{Carrier, Replicas};
 use crate::tickets::Tickets;
 
 /// It lasts as long as the process.
@@ -27,22 +30,27 @@ pub struct Client {
     pub exchange: Exchange,
     pub tickets: Tickets,
     pub linkers: Linkers,
+    /// Set if the client is on another host.
+    pub carrier: OnceLock<Carrier>,
+    pub replicas: Replicas,
     /// The ids of the primary contexts, which outlive their resets.
     pub primaries: Mutex<FxHashMap<Device, Context>>,
 }
 
 impl Client {
-    pub fn new(driver: Driver, window: Window, config: &Config) -> Self {
+    pub fn new(driver: Driver, window: Window, site: Site, config: &Config) -> Self {
         Self {
             driver,
             memory: SharedMemory::new(window),
-            objects: Objects::default(),
+            objects: Objects::new(site),
             turns: Turns::default(),
             pause: Pause::default(),
             failures: Failures::default(),
             exchange: Exchange::new(config.exchange.clone()),
             tickets: Tickets::default(),
             linkers: Linkers::default(),
+            carrier: OnceLock::new(),
+            replicas: Replicas::default(),
             primaries: Mutex::default(),
         }
     }
@@ -52,6 +60,9 @@ impl Client {
         self.objects.destroy_owned(context.0);
         self.memory.end_registrations_of(context);
         self.failures.clear(context);
+        if let Some(carrier) = self.carrier.get() {
+            carrier.forget(context);
+        }
     }
 }
 

@@ -9,10 +9,12 @@ use margay_abi::{Context, Status, visible_devices};
 use margay_control::{Incoming, Reply, Request, Socket};
 use margay_wire::codec::Message;
 use margay_wire::handshake::{Answer, Hello};
+use margay_wire::sites::Seat;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::client::Client;
 use crate::lane::{self, LaneHandle};
+use crate::remote::Carrier;
 use crate::{Config, abandon, driver, exit, output, space};
 
 /// The most threads with which a client may call CUDA at once.
@@ -97,11 +99,12 @@ fn admit(config: &Config, hello: &[u8]) -> Result<Client, (Status, String)> {
         )
     };
     output::capture().map_err(|error| failed("capture the driver's output", error))?;
-    space::confine_to(hello.window)
+    let seat = hello.seat.unwrap_or(Seat::ALONE);
+    space::confine_to(hello.window, seat)
         .map_err(|error| failed("reserve its addresses; lift the host's `ulimit -v`", error))?;
     let driver = driver::load(config.driver.as_deref())
         .map_err(|error| (Status::NO_DEVICE, format!("on the host, {error}")))?;
-    Ok(Client::new(driver, hello.window, config))
+    Ok(Client::new(driver, hello.window, seat.site(), config))
 }
 
 fn carry_out(
@@ -119,7 +122,7 @@ fn carry_out(
         Request::Unmap { address, len } => {
             // Closed first, so that no queue reads the blank pages as commands.
             lanes.retain(|&start, _| !lane::overlaps(start, address, len));
-            client.memory.unmap(address, len)?;
+            client.replicas.remove(&client.memory.unmap(address, len)?);
         }
         Request::OpenQueue { address } => {
             if lanes.len() >= MAX_QUEUES || lanes.contains_key(&address) {
@@ -131,8 +134,15 @@ fn carry_out(
         }
         Request::Export { ticket } => reply.fds.push(client.tickets.take(ticket)?),
         Request::Import(fd) => reply.bytes = client.tickets.leave(fd)?.to_le_bytes().into(),
-        Request::OpenMover { .. } => return Err("this worker serves only local clients".into()),
-        Request::Hello(_) | Request::Quiesce | Request::Resume => {
+        Request::OpenMover {
+            bounce,
+            file,
+            mover,
+        } if client.carrier.get().is_none() => {
+            let carrier = Carrier::new(bounce, &file, mover)?;
+            client.carrier.get_or_init(|| carrier);
+        }
+        Request::Hello(_) | Request::OpenMover { .. } | Request::Quiesce | Request::Resume => {
             abandon("it made a request that is not its to make")
         }
     }

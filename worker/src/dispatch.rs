@@ -11,10 +11,11 @@ use crate::output;
 use crate::pause::Pass;
 
 /// The calls that work in a context where a deferred call has failed: those that clean up.
-const CLEAN_UP: [Call; 5] = [
+const CLEAN_UP: [Call; 6] = [
     calls::cuCtxDestroy_v2,
     calls::cuDevicePrimaryCtxRelease_v2,
     calls::cuDevicePrimaryCtxReset_v2,
+    calls::margaySettle,
     calls::margayUnpin,
     calls::margayEndThread,
 ];

@@ -18,6 +18,7 @@ mod objects;
 mod order;
 mod output;
 mod pause;
+mod remote;
 mod space;
 mod tickets;
 

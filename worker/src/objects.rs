@@ -4,6 +4,7 @@
 use margay_abi::{Context, Handle, HandleKind, Result, Status};
 use margay_wire::codec::Malformed;
 use margay_wire::handles::{self, Mint, Owners, Table};
+use margay_wire::sites::Site;
 use parking_lot::RwLock;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -37,16 +38,14 @@ pub struct Objects {
     mint: Mint,
 }
 
-impl Default for Objects {
-    fn default() -> Self {
+impl Objects {
+    pub fn new(site: Site) -> Self {
         Self {
             tables: RwLock::default(),
-            mint: Mint::worker(),
+            mint: Mint::worker(site),
         }
     }
-}
 
-impl Objects {
     /// The driver's handle for a live id of the right kind. Null stays null.
     pub fn handle<H: Handle>(&self, id: H) -> Result<H> {
         if id.bits() == 0 {
@@ -219,7 +218,7 @@ mod tests {
 
     #[test]
     fn stale_and_wrong_kind_ids_never_reach_the_driver() {
-        let objects = Objects::default();
+        let objects = Objects::new(Site::FIRST);
         let module = objects.reveal(Module(0xa0), [0, 0]);
         let function = objects.reveal(Function(0xb0), [module.0, 0]);
         assert_eq!(objects.reveal(Function(0xb0), [module.0, 0]), function);
@@ -235,7 +234,7 @@ mod tests {
 
     #[test]
     fn an_allocation_lasts_until_its_last_release() {
-        let objects = Objects::default();
+        let objects = Objects::new(Site::FIRST);
         let id = objects.reveal(Allocation(7), [0, 0]);
         objects.reveal(Allocation(7), [0, 0]);
         objects.destroy(id.0);

@@ -4,16 +4,18 @@ use std::ops::Range;
 use std::{fs, io};
 
 use margay_abi::HostPtr;
+use margay_wire::sites::Seat;
 use margay_wire::window::Window;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 
-/// Reserves the window's host part, and every free address above the window.
+/// Reserves the window up to this site's slice, and every free address above that slice.
 ///
-/// Linux gives out the highest free addresses first, so the window's device part comes next. Call
-/// this while no other thread can be mapping memory.
-pub fn confine_to(window: Window) -> io::Result<()> {
-    reserve(window.host())?;
-    gaps(&fs::read_to_string("/proc/self/maps")?, window.all().end)
+/// Linux gives out the highest free addresses first, so the slice comes next. Call this while no
+/// other thread can be mapping memory.
+pub fn confine_to(window: Window, seat: Seat) -> io::Result<()> {
+    let slice = window.device_slice(seat);
+    reserve(window.all().start..slice.start)?;
+    gaps(&fs::read_to_string("/proc/self/maps")?, slice.end)
         .into_iter()
         .try_for_each(reserve)
 }

@@ -9,9 +9,11 @@ use margay_wire::codec::{Reader, Writer};
 use margay_wire::command::{Header, MAX_MESSAGE_LEN, ReplyHeader, Scope};
 use margay_wire::handles::Mint;
 use margay_wire::messages::Output;
+use margay_wire::sites::Site;
 use rustc_hash::FxHashMap;
 
 use crate::marshal::Results;
+use crate::route::Route;
 use crate::session::{Session, session};
 use crate::{forward, report, thread};
 
@@ -43,10 +45,15 @@ impl Wait {
     }
 }
 
-/// An id for a new object.
+/// An id for a new object of the current context's.
 pub fn mint<H: Handle>() -> H {
     static MINT: Mint = Mint::client();
-    MINT.next()
+    born_at(thread::site(), MINT.next())
+}
+
+/// The id of a new object, given the site that has created it.
+pub fn born_at<H: Handle>(site: Site, id: H) -> H {
+    H::from_bits(site.mark(id.bits()))
 }
 
 /// Makes every thread forget which calls have succeeded.
@@ -61,6 +68,7 @@ pub struct Request {
     pub scope: Scope,
     /// The first handle among the arguments. Memory that results point at is kept under it.
     pub subject: u64,
+    pub route: Route,
 }
 
 impl Request {
@@ -82,14 +90,14 @@ impl Request {
 pub struct Buffers {
     request: Request,
     results: Vec<u8>,
-    /// The results of calls that succeeded in `epoch`, by call and context, then by arguments.
-    remembered: FxHashMap<(u16, Context), FxHashMap<Vec<u8>, Vec<u8>>>,
+    /// The results of calls that succeeded in `epoch`, by call, site and context, then by arguments.
+    remembered: FxHashMap<(u16, Site, Context), FxHashMap<Vec<u8>, Vec<u8>>>,
     remembered_count: usize,
     epoch: u64,
 }
 
 impl Buffers {
-    fn recall(&mut self, header: &Header) -> bool {
+    fn recall(&mut self, site: Site, header: &Header) -> bool {
         let epoch = EPOCH.load(Ordering::Acquire);
         if self.epoch != epoch || self.remembered_count >= MAX_REMEMBERED {
             self.remembered.clear();
@@ -97,17 +105,17 @@ impl Buffers {
         }
         let results = self
             .remembered
-            .get(&(header.call, header.context))
+            .get(&(header.call, site, header.context))
             .and_then(|calls| calls.get(&self.request.bytes));
         results
             .map(|results| self.results.clone_from(results))
             .is_some()
     }
 
-    fn remember(&mut self, header: &Header) {
+    fn remember(&mut self, site: Site, header: &Header) {
         let calls = self
             .remembered
-            .entry((header.call, header.context))
+            .entry((header.call, site, header.context))
             .or_default();
         calls.insert(self.request.bytes.clone(), self.results.clone());
         self.remembered_count += 1;
@@ -138,13 +146,20 @@ impl Pending {
         &mut self.buffers().request
     }
 
-    /// Sends the call, and has `decode` take its results if any come back.
+    /// Sends the call, and has `decode` take its results if any come back. Returns where it went.
     pub fn complete(
         mut self,
         wait: Wait,
         decode: &mut dyn FnMut(&mut Results<'_>) -> Result,
-    ) -> Result {
-        let status = self.exchange(wait)?;
+    ) -> Result<Site> {
+        let session = self.session;
+        let (site, context) = match session.channels.is_plain() {
+            true => (Site::FIRST, thread::context()),
+            false => self
+                .request()
+                .resolve(session, thread::take_forced_site())?,
+        };
+        let status = self.exchange(wait, site, context)?;
         let call = self.call.number;
         let Buffers {
             request, results, ..
@@ -153,12 +168,13 @@ impl Pending {
             decode(&mut Results {
                 reader: Reader::new(results),
                 subject: (request.subject, call),
+                site,
             })?;
         }
-        status.ok()
+        status.ok().map(|()| site)
     }
 
-    fn exchange(&mut self, wait: Wait) -> Result<Status> {
+    fn exchange(&mut self, wait: Wait, site: Site, context: Context) -> Result<Status> {
         let (session, call) = (self.session, self.call);
         let buffers = self.buffers();
         if buffers.request.bytes.len() > MAX_MESSAGE_LEN {
@@ -173,35 +189,35 @@ impl Pending {
             buffers.request.scope
         };
         let mut header = Header {
-            context: thread::context(),
+            context,
             scope,
             call: call.number,
             ..Header::default()
         };
         let remembers =
             matches!(wait, Wait::UnlessRepeated | Wait::UnlessRemembered) && session.may_defer();
-        let is_repeat = remembers && buffers.recall(&header);
+        let is_repeat = remembers && buffers.recall(site, &header);
         if is_repeat && wait == Wait::UnlessRemembered {
             return Ok(Status::SUCCESS);
         }
         let ordered = call.order != Order::Unordered;
         if is_repeat || (wait == Wait::No && session.may_defer()) {
             header.flags = Header::DEFERRED;
-            thread::with_lane(session, |lane| {
+            thread::with_lane(session, site, |lane| {
                 lane.send(header, ordered, &buffers.request.bytes)
             })?;
             return Ok(Status::SUCCESS);
         }
         thread::count_wait();
-        let reply = thread::with_lane(session, |lane| {
+        let reply = thread::with_lane(session, site, |lane| {
             lane.send(header, ordered, &buffers.request.bytes)?;
             lane.receive(&mut buffers.results)
         })?;
         if remembers && reply.status == Status::SUCCESS {
-            buffers.remember(&header);
+            buffers.remember(site, &header);
         }
         if reply != ReplyHeader::default() {
-            heed(session, call, reply);
+            heed(session, call, reply, site, context);
         }
         Ok(reply.status)
     }
@@ -209,9 +225,9 @@ impl Pending {
 
 /// Acts on what a reply says beside its results.
 #[cold]
-fn heed(session: &Session, call: Call, reply: ReplyHeader) {
+fn heed(session: &Session, call: Call, reply: ReplyHeader, site: Site, context: Context) {
     if reply.status.is_fault() || reply.has(ReplyHeader::STICKY) {
-        session.update_hazards(|registry| registry.failed.insert(thread::context()));
+        session.update_hazards(|registry| registry.failed.insert(context));
     }
     if reply.has(ReplyHeader::UNKNOWN_CALL) {
         report::refuse(
@@ -222,7 +238,7 @@ fn heed(session: &Session, call: Call, reply: ReplyHeader) {
     if reply.has(ReplyHeader::OUTPUT) && call != margay_wire::calls::margayReadOutput {
         let mut output = Output::default();
         // If this fails the worker is gone, which has been reported.
-        let _ = forward::margayReadOutput(&mut output);
+        let _ = thread::at_site(site, || forward::margayReadOutput(&mut output));
         report::relay(&output);
     }
 }
@@ -233,6 +249,7 @@ impl Drop for Pending {
             request, results, ..
         } = self.buffers();
         (request.scope, request.subject) = Default::default();
+        request.route.clear();
         for buffer in [&mut request.bytes, results] {
             buffer.clear();
             buffer.shrink_to(KEPT_CAPACITY);

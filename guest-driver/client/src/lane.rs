@@ -7,7 +7,9 @@ use margay_abi::{HostPtr, Result, Status};
 use margay_wire::command::{Header, ReplyHeader};
 use margay_wire::patience::Patience;
 use margay_wire::queue::{MAX_FRAGMENT_LEN, Position, Producer, QUEUE_LEN, QueueMemory};
+use margay_wire::sites::Site;
 
+use crate::channel::Channel;
 use crate::copy::Staging;
 use crate::link::Bells;
 use crate::memory::Block;
@@ -15,7 +17,7 @@ use crate::report::say_once;
 use crate::session::{Session, lost};
 
 pub struct Lane {
-    session: &'static Session,
+    channel: &'static Channel,
     producer: Producer,
     bells: Box<dyn Bells>,
     patience: Patience,
@@ -29,8 +31,9 @@ pub struct Lane {
 impl Lane {
     /// A queue that an ended thread left, or a new one.
     #[cold]
-    pub fn acquire(session: &'static Session) -> Result<Self> {
-        let mut spare = session.spare_lanes.lock();
+    pub fn acquire(session: &'static Session, site: Site) -> Result<Self> {
+        let channel = session.channels.get(site);
+        let mut spare = channel.spare_lanes.lock();
         // One with a backlog might be blocked, on something that this thread is about to do.
         if let Some(index) = spare
             .iter_mut()
@@ -39,7 +42,7 @@ impl Lane {
             return Ok(spare.swap_remove(index));
         }
         drop(spare);
-        let memory = Block::share(session, QUEUE_LEN)?;
+        let memory = Block::for_site(session, site, QUEUE_LEN)?;
         let start = NonNull::new(HostPtr::at(memory.address()).cast()).ok_or(Status::UNKNOWN)?;
         // SAFETY: the block is whole pages, and the lane keeps it for as long as the producer.
         let producer = Producer::new(unsafe { QueueMemory::new(start) });
@@ -51,7 +54,7 @@ impl Lane {
                 Status::OUT_OF_MEMORY
             })?;
         Ok(Self {
-            session,
+            channel,
             producer,
             bells,
             patience: Patience::default(),
@@ -79,7 +82,7 @@ impl Lane {
         if !ordered {
             return self.push(&header, arguments);
         }
-        let sequence = &self.session.sequence;
+        let sequence = &self.channel.sequence;
         header.sequence = sequence.fetch_add(1, Ordering::SeqCst) + 1;
         self.push(&header, arguments)?;
         // The worker looks at other queues only after a gap in a queue's own numbers. A later

@@ -6,6 +6,7 @@
 pub mod api;
 mod call;
 mod callbacks;
+mod channel;
 mod copy;
 mod lane;
 mod link;
@@ -13,6 +14,7 @@ mod marshal;
 mod memory;
 mod registry;
 mod report;
+mod route;
 mod session;
 mod thread;
 
@@ -25,7 +27,7 @@ pub mod forward {
     use margay_wire::calls;
     use margay_wire::messages::*;
 
-    use crate::call::{Pending, Wait, forget_repeats, mint};
+    use crate::call::{Pending, Wait, born_at, forget_repeats, mint};
     use crate::marshal::{Argument, Outcome, Update};
     use crate::memory::before_submit;
 

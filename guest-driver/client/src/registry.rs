@@ -3,9 +3,10 @@
 
 use margay_abi::{Context, Device, Event, Function, LinkState, Result, Status, Stream};
 use margay_wire::handles::Table;
+use margay_wire::sites::Site;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::api::{KnownFunction, Linker};
+use crate::api::{KnownFunction, Linker, Namesakes};
 use crate::memory::{Advice, DeviceRanges, GraphMirrors, HostRegions};
 use crate::thread;
 
@@ -39,6 +40,7 @@ pub struct Registry {
     pub functions: FxHashMap<Function, KnownFunction>,
     /// The last value set for each attribute of a function or kernel.
     pub function_attributes: FxHashMap<(u64, u32, Device), i32>,
+    pub namesakes: Namesakes,
     pub linkers: FxHashMap<LinkState, Linker>,
     pub device_ranges: DeviceRanges,
     pub host_regions: HostRegions,
@@ -79,6 +81,14 @@ impl Registry {
             .get(&current)
             .filter(|info| info.is_active)
             .map(|info| (current, info.device))
+    }
+
+    /// A context at a site that can take work: the current one, if it is such.
+    pub fn context_on(&self, site: Site) -> Option<Context> {
+        let current = self.contexts.get_key_value(&thread::context());
+        (current.into_iter().chain(&self.contexts))
+            .find(|(context, info)| info.is_active && Site::of(context.0) == site)
+            .map(|(&context, _)| context)
     }
 
     /// The context of a stream, with the error for one that does not exist.

@@ -1,17 +1,18 @@
-//! The process's one channel, from `cuInit` to its exit.
+//! The process's link to its workers, from `cuInit` to its exit.
 
 use std::fmt::Display;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, io};
 
 use margay_abi::{Device, Result, Status, visible_devices};
 use margay_wire::codec::{Message, Reader};
 use margay_wire::handshake::{self, Answer, Hello};
 use margay_wire::messages::{DeviceInfo, Machine};
-use parking_lot::{Mutex, RwLock};
+use margay_wire::sites::{Roster, Seat, Site};
+use parking_lot::RwLock;
 
-use crate::lane::Lane;
+use crate::channel::Channels;
 use crate::link::{self, Link};
 use crate::memory::{Mirrors, Space};
 use crate::registry::Registry;
@@ -28,10 +29,7 @@ pub struct Session {
     pub registry: RwLock<Registry>,
     pub mirrors: Mirrors,
     machine: OnceLock<Result<Machine>>,
-    /// The last sequence number given to a command.
-    pub sequence: AtomicU64,
-    /// The queues of threads that have ended.
-    pub spare_lanes: Mutex<Vec<Lane>>,
+    pub channels: Channels,
     /// Set while there is a capture or a failure, which change what calls return.
     must_wait: AtomicBool,
     /// `MARGAY_WAIT=1`
@@ -53,16 +51,48 @@ pub fn initialize() -> Result {
         .get_or_init(Session::open)
         .as_ref()
         .map_err(|status| *status)?;
-    let start = || {
-        let mut machine = Machine::default();
-        forward::margayInit(0, &mut machine).map(|()| machine)
-    };
-    session()?
+    let session = session()?;
+    session
         .machine
-        .get_or_init(start)
+        .get_or_init(|| start_drivers(&session.channels))
         .as_ref()
         .map(drop)
         .map_err(|status| *status)
+}
+
+/// Starts each site's driver, and describes all their devices in the program's order.
+fn start_drivers(channels: &Channels) -> Result<Machine> {
+    let start = |site| {
+        let mut machine = Machine::default();
+        thread::at_site(site, || forward::margayInit(0, &mut machine)).map(|()| machine)
+    };
+    let mut machines = channels.sites().map(start).collect::<Result<Vec<_>>>()?;
+    if !channels.are_several() {
+        return machines.pop().ok_or(Status::NO_DEVICE);
+    }
+    let describe = |&(site, own): &(Site, Device)| {
+        let devices = &machines[site.index()].devices;
+        let info = usize::try_from(own).ok().and_then(|own| devices.get(own));
+        (info.cloned()).ok_or_else(|| lost("a node has fewer GPUs than it said"))
+    };
+    let versions = machines.iter().map(|machine| machine.driver_version);
+    Ok(Machine {
+        driver_version: versions.min().unwrap_or_default(),
+        devices: channels
+            .devices()
+            .iter()
+            .map(describe)
+            .collect::<Result<_>>()?,
+    })
+}
+
+/// Reads an answer to the hello, and the roster that may follow it.
+fn read_answer(answer: &[u8]) -> io::Result<(Answer, Option<Roster>)> {
+    let mut reader = Reader::new(answer);
+    let answer = Answer::decode(&mut reader).map_err(io::Error::other)?;
+    let has_roster = answer == Answer::Welcome && reader.finish().is_err();
+    let roster = has_roster.then(|| Roster::decode(&mut reader)).transpose();
+    Ok((answer, roster.map_err(io::Error::other)?))
 }
 
 extern "C" fn after_fork_in_child() {
@@ -94,21 +124,21 @@ impl Session {
             &Hello {
                 window: space.window(),
                 visible_devices,
+                seat: Some(Seat::ALONE),
+                process: std::process::id(),
             }
             .to_bytes(),
         );
-        match answer
-            .and_then(|answer| Answer::decode(&mut Reader::new(&answer)).map_err(io::Error::other))
-        {
-            Ok(Answer::Welcome) => {}
-            Ok(Answer::Refused { status, reason }) => return Err(fail(status, &reason)),
+        let roster = match answer.and_then(|answer| read_answer(&answer)) {
+            Ok((Answer::Welcome, roster)) => roster,
+            Ok((Answer::Refused { status, reason }, _)) => return Err(fail(status, &reason)),
             Err(error) => {
                 return Err(fail(
                     Status::SYSTEM_NOT_READY,
                     &format!("the host did not answer ({error}): see Margay's log there"),
                 ));
             }
-        }
+        };
         // SAFETY: the handler does only what is allowed after a fork.
         unsafe { libc::pthread_atfork(None, None, Some(after_fork_in_child)) };
         Ok(Self {
@@ -117,8 +147,7 @@ impl Session {
             registry: RwLock::default(),
             mirrors: Mirrors::default(),
             machine: OnceLock::new(),
-            sequence: AtomicU64::new(0),
-            spare_lanes: Mutex::default(),
+            channels: Channels::new(roster),
             must_wait: AtomicBool::new(false),
             always_wait: env::var_os("MARGAY_WAIT").is_some_and(|value| value == "1"),
         })
@@ -143,6 +172,14 @@ impl Session {
             .ok()
             .and_then(|index| devices.get(index))
             .ok_or(Status::INVALID_DEVICE)
+    }
+
+    /// The site whose driver has put something at an address, if one can have.
+    pub fn site_of_address(&self, address: u64) -> Option<Site> {
+        let window = self.space.window();
+        let has_slice =
+            |&site: &Site| (window.device_slice(self.channels.get(site).seat)).contains(&address);
+        (self.channels.sites().find(has_slice)).or_else(|| self.space.site_of_stray(address))
     }
 
     /// Whether calls may be deferred at all.

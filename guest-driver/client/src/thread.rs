@@ -1,15 +1,16 @@
-//! What each of the program's threads has: its stack of contexts, and its queue.
+//! What each of the program's threads has: its stack of contexts, and a queue to each site.
 //!
 //! Programs call CUDA from exit handlers, after Rust would have destroyed a thread-local. So this
 //! one has no destructor, and a pthread key's cleans up, which does not run for `exit`.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, RefCell, RefMut};
 use std::ffi::c_void;
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, replace};
 use std::ptr;
 use std::sync::LazyLock;
 
 use margay_abi::{Context, Result, Status};
+use margay_wire::sites::Site;
 
 use crate::call::{Buffers, Wait};
 use crate::forward;
@@ -20,7 +21,10 @@ struct Thread {
     /// The top of the stack, or null.
     context: Cell<Context>,
     lower_contexts: RefCell<Vec<Context>>,
-    lane: RefCell<Option<Lane>>,
+    /// By site.
+    lanes: RefCell<Vec<Option<Lane>>>,
+    /// Where the next call goes, whatever its arguments.
+    forced_site: Cell<Option<Site>>,
     buffers: Cell<Option<Box<Buffers>>>,
     scratch: Cell<Vec<u8>>,
     /// How often the thread has waited for the host.
@@ -33,13 +37,35 @@ thread_local! {
         ManuallyDrop::new(Thread {
             context: Cell::new(Context::NULL),
             lower_contexts: RefCell::new(Vec::new()),
-            lane: RefCell::new(None),
+            lanes: RefCell::new(Vec::new()),
+            forced_site: Cell::new(None),
             buffers: Cell::new(None),
             scratch: Cell::new(Vec::new()),
             waits: Cell::new(0),
             in_callback: Cell::new(false),
         })
     };
+}
+
+impl Thread {
+    /// The place for its queue to a site, unless a call is using a queue.
+    #[inline]
+    fn lane(&self, site: Site) -> Option<RefMut<'_, Option<Lane>>> {
+        let mut lanes = self.lanes.try_borrow_mut().ok()?;
+        if lanes.len() <= site.index() {
+            clean_up_at_exit();
+            lanes.resize_with(site.index() + 1, || None);
+        }
+        Some(RefMut::map(lanes, |lanes| &mut lanes[site.index()]))
+    }
+
+    /// Leaves its queue to a site for other threads, and takes `other` in its place.
+    fn exchange_lane(&self, session: &Session, site: Site, other: Option<Lane>) {
+        let old = self
+            .lane(site)
+            .and_then(|mut own| replace(&mut *own, other));
+        session.channels.get(site).spare_lanes.lock().extend(old);
+    }
 }
 
 /// Has [`clean_up`] run when this thread ends.
@@ -58,11 +84,15 @@ fn clean_up_at_exit() {
 
 extern "C" fn clean_up(_: *mut c_void) {
     THREAD.with(|thread| {
-        if thread.lane.borrow().is_some()
-            && let Ok(session) = session()
-            && forward::margayEndThread(Wait::No).is_ok()
-        {
-            session.spare_lanes.lock().extend(thread.lane.take());
+        if let Ok(session) = session() {
+            for site in session.channels.sites() {
+                if thread.lane(site).is_some_and(|lane| lane.is_some())
+                    && at_site(site, || forward::margayEndThread(Wait::No)).is_ok()
+                {
+                    thread.exchange_lane(session, site, None);
+                }
+            }
+            thread.lanes.take();
         }
         thread.lower_contexts.take();
         thread.buffers.take();
@@ -99,39 +129,64 @@ pub fn replace_context(context: Context) {
     THREAD.with(|thread| thread.context.set(context));
 }
 
-/// Runs `body` with this thread's queue, which it gets now if it has none.
+/// The site of the current context, or the first.
+#[inline]
+pub fn site() -> Site {
+    Site::of(context().0)
+}
+
+/// Runs `body` with another context current.
+pub fn within<T>(context: Context, body: impl FnOnce() -> T) -> T {
+    let own = THREAD.with(|thread| thread.context.replace(context));
+    let result = body();
+    replace_context(own);
+    result
+}
+
+/// Has the first call that `body` makes go to a site, whatever its arguments.
+pub fn at_site<T>(site: Site, body: impl FnOnce() -> T) -> T {
+    THREAD.with(|thread| thread.forced_site.set(Some(site)));
+    let result = body();
+    take_forced_site();
+    result
+}
+
+pub fn take_forced_site() -> Option<Site> {
+    THREAD.with(|thread| thread.forced_site.take())
+}
+
+/// Runs `body` with this thread's queue to a site, which it gets now if it has none.
 #[inline]
 pub fn with_lane<T>(
     session: &'static Session,
+    site: Site,
     body: impl FnOnce(&mut Lane) -> Result<T>,
 ) -> Result<T> {
     THREAD.with(|thread| {
         // Host functions may not call CUDA, and neither may a signal handler that interrupts it.
-        let lane = thread
-            .lane
-            .try_borrow_mut()
-            .ok()
-            .filter(|_| !thread.in_callback.get());
+        let lane = thread.lane(site).filter(|_| !thread.in_callback.get());
         match &mut *lane.ok_or(Status::NOT_PERMITTED)? {
             Some(lane) => body(lane),
-            none => {
-                clean_up_at_exit();
-                body(none.insert(Lane::acquire(session)?))
-            }
+            none => body(none.insert(Lane::acquire(session, site)?)),
         }
     })
 }
 
-/// Runs `body` on another queue, so that its calls are not stuck behind this thread's backlog.
-pub fn aside<T>(session: &'static Session, body: impl FnOnce() -> Result<T>) -> Result<T> {
-    let other = Lane::acquire(session)?;
-    let own = THREAD.with(|thread| thread.lane.replace(Some(other)));
-    let result = body();
-    session
-        .spare_lanes
-        .lock()
-        .extend(THREAD.with(|thread| thread.lane.replace(own)));
-    result
+/// Has the call that `body` makes go to a site on another queue, so that it is not stuck behind
+/// this thread's backlog.
+pub fn aside<T>(
+    session: &'static Session,
+    site: Site,
+    body: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    THREAD.with(|thread| {
+        let mut lane = thread.lane(site).ok_or(Status::NOT_PERMITTED)?;
+        let own = lane.replace(Lane::acquire(session, site)?);
+        drop(lane);
+        let result = at_site(site, body);
+        thread.exchange_lane(session, site, own);
+        result
+    })
 }
 
 /// Takes this thread's buffers. A call made while another is being encoded gets fresh ones.

@@ -66,6 +66,8 @@ impl RawClient {
                 &Hello {
                     window: window(),
                     visible_devices: None,
+                    seat: None,
+                    process: 0,
                 }
                 .to_bytes(),
             )

@@ -4,6 +4,7 @@
 use margay_abi::*;
 use margay_wire::messages::LinearCopy;
 
+use super::remote::{carry_staged, is_absent, with_box_present};
 use crate::frame::Frame;
 
 /// Calls the form of a function that the client's program called: blocking on either default
@@ -68,6 +69,9 @@ pub fn margayCopy(frame: &mut Frame<'_>, copy: &LinearCopy, stream: Stream) -> R
         peers: [to, from],
         blocking,
     } = copy;
+    if is_absent(frame, destination) || is_absent(frame, source) {
+        return carry_staged(frame, copy, stream);
+    }
     let memory = &frame.client.memory;
     let host = |address| {
         memory
@@ -154,7 +158,7 @@ pub fn margayDownload(
 }
 
 /// A captured copy would keep the address of this call's buffer. A blocking one cannot be captured.
-fn refuse_capture(frame: &Frame<'_>, stream: Stream, blocking: u32) -> Result {
+pub(super) fn refuse_capture(frame: &Frame<'_>, stream: Stream, blocking: u32) -> Result {
     let mut status = CaptureStatus::NONE;
     if blocking == 0 {
         // SAFETY: the handle is the driver's, and the pointer is to a local.
@@ -174,7 +178,7 @@ pub fn margayCopyBox(
     blocking: u32,
 ) -> Result {
     // SAFETY: decoding checked that each host side is the client's shared memory.
-    unsafe {
+    with_box_present(frame, copy, (stream, blocking), || unsafe {
         match copy.source.context.is_null() && copy.destination.context.is_null() {
             true => in_form!(
                 frame,
@@ -189,7 +193,7 @@ pub fn margayCopyBox(
                 [cuMemcpy3DPeer, cuMemcpy3DPeer_ptds, cuMemcpy3DPeerAsync](copy)
             ),
         }
-    }
+    })
 }
 
 pub fn margayFill(

@@ -4,12 +4,14 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use margay_abi::flags::host_register;
 use margay_abi::*;
+use margay_wire::changes::write_changes;
 use margay_wire::window::holds;
 
 use super::contexts::switch_to;
 use crate::frame::{Frame, raw, raw_mut};
 use crate::marshal::require_device_memory;
 use crate::output;
+use crate::remote::despite_captures;
 
 const FILE_DESCRIPTOR: ShareableType = ShareableType::POSIX_FILE_DESCRIPTOR;
 
@@ -17,12 +19,17 @@ pub fn margayPin(frame: &mut Frame<'_>, address: u64, len: usize) -> Result {
     let (driver, memory) = (frame.driver(), &frame.client.memory);
     let start = memory.begin_registration(address, len, frame.context)?;
     // SAFETY: the range is the client's shared memory, and cannot be unmapped while it is registered.
-    let registered = unsafe {
+    let register = || unsafe {
         driver.cuMemHostRegister_v2(
             start,
             len,
             host_register::PORTABLE | host_register::DEVICEMAP,
         )
+    };
+    // A replica is registered when it is first named, which may be in a capture.
+    let registered = match frame.client.carrier.get().is_some() {
+        true => despite_captures(driver, register),
+        false => register(),
     };
     registered.inspect_err(|_| memory.end_registration(address))?;
     let mut seen_by_kernels = 0;
@@ -159,15 +166,8 @@ pub fn margayWriteManaged(
     len: usize,
 ) -> Result {
     let start = managed(frame, destination, len)?;
-    for (offset, (&new, _)) in bytes
-        .iter()
-        .zip(before)
-        .enumerate()
-        .filter(|(_, (new, old))| new != old)
-    {
-        // SAFETY: the host may write managed memory, and the range was checked.
-        unsafe { start.add(offset).write_volatile(new) };
-    }
+    // SAFETY: the host may write managed memory, and the range was checked.
+    unsafe { write_changes(bytes, before, HostPtr::new(start)) };
     Ok(())
 }
 

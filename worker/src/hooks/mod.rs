@@ -11,6 +11,7 @@ mod graphs;
 mod jit;
 mod launches;
 mod memory;
+mod remote;
 
 pub use channel::*;
 pub use contexts::*;
@@ -19,3 +20,4 @@ pub use graphs::*;
 pub use jit::*;
 pub use launches::*;
 pub use memory::*;
+pub use remote::*;

@@ -9,14 +9,18 @@ use crate::session::{Session, session};
 use crate::{forward, thread};
 
 /// Forgets all that the driver destroyed with a context.
-fn forget_contents(session: &Session, context: Context) {
+fn forget_contents(session: &'static Session, context: Context) {
     session.registry.write().attachments.remove(&context);
     session.update_hazards(|registry| registry.forget_contents(context));
     memory::forget_owned_by(session, context.0);
 }
 
 /// Changes what is known of a device's primary context, and cleans up if that leaves it inactive.
-fn update_primary(session: &Session, device: Device, change: impl FnOnce(&mut ContextInfo)) {
+fn update_primary(
+    session: &'static Session,
+    device: Device,
+    change: impl FnOnce(&mut ContextInfo),
+) {
     let mut registry = session.registry.write();
     let primary = registry
         .contexts
@@ -53,7 +57,8 @@ pub fn cuDevicePrimaryCtxRetain(primary: Out<'_, Context>, device: Device) -> Re
             is_active: true,
         },
     );
-    Ok(())
+    drop(registry);
+    memory::spread_regions(session)
 }
 
 pub fn cuDevicePrimaryCtxRelease_v2(device: Device) -> Result {
@@ -107,7 +112,7 @@ pub fn cuCtxCreate_v3(
         },
     );
     thread::push_context(created.get()?);
-    Ok(())
+    memory::spread_regions(session()?)
 }
 
 pub unsafe fn cuCtxCreate_v4(

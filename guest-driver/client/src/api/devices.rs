@@ -29,6 +29,16 @@ const WITHHELD: [DeviceAttribute; 17] = [
     DeviceAttribute::HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
 ];
 
+/// What it cannot do for a program on another host. Mirrors agree only at launches and waits, and
+/// descriptors do not cross a network.
+const WITHHELD_IF_REMOTE: [DeviceAttribute; 5] = [
+    DeviceAttribute::CONCURRENT_MANAGED_ACCESS,
+    DeviceAttribute::DIRECT_MANAGED_MEM_ACCESS_FROM_HOST,
+    DeviceAttribute::HOST_NATIVE_ATOMIC_SUPPORTED,
+    DeviceAttribute::HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+    DeviceAttribute::MEMPOOL_SUPPORTED_HANDLE_TYPES,
+];
+
 fn describe_status(text: Out<'_, HostPtr>, known: Option<&'static CStr>) -> Result {
     text.set(known.map_or(HostPtr::NULL, |known| HostPtr::new(known.as_ptr())))?;
     require(known.is_some())
@@ -100,7 +110,15 @@ pub fn cuDeviceGetAttribute(
     attribute: DeviceAttribute,
     device: Device,
 ) -> Result {
-    match session()?.device(device)?.attribute(attribute) {
+    let session = session()?;
+    let is_remote = |(site, _)| session.channels.get(site).is_remote;
+    match session.device(device)?.attribute(attribute) {
+        Some(_)
+            if WITHHELD_IF_REMOTE.contains(&attribute)
+                && session.channels.place(device).is_some_and(is_remote) =>
+        {
+            value.set(0)
+        }
         Some(_) if WITHHELD.contains(&attribute) => value.set(0),
         Some(known) => value.set(known),
         None => forward::cuDeviceGetAttribute(value, attribute, device),

@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use margay_abi::*;
 use margay_wire::messages::{Bytes, Callback};
+use margay_wire::sites::Site;
 
 use super::{given, require};
 use crate::call::Wait;
@@ -40,7 +41,11 @@ fn forget(owner: u64) -> Result {
 }
 
 fn node_copy(copy: Option<&Memcpy3D>, owner: u64) -> Result<Memcpy3D> {
-    for_graph(session()?, given(copy)?, || outermost(owner))
+    let session = session()?;
+    let site = Some(Site::of(owner)).filter(|&site| session.channels.exists(site));
+    for_graph(session, site.unwrap_or_default(), given(copy)?, || {
+        outermost(owner)
+    })
 }
 
 /// Runs a call that takes any node's parameters, on behalf of `owner`.

@@ -15,13 +15,17 @@ pub fn cuMemHostAlloc(pointer: Out<'_, HostPtr>, len: usize, flags: u32) -> Resu
     if len == 0 {
         return pointer.set(HostPtr::NULL);
     }
-    // With unified addressing, all pinned memory is mapped.
-    pointer.set(HostPtr::at(Region::allocate(
+    // With unified addressing all pinned memory is mapped, but only the flag says that it is meant for kernels.
+    let mut region = Region::allocate(
         session,
         RegionKind::Pinned,
         len,
         flags | host_alloc::DEVICEMAP,
-    )?))
+    )?;
+    if flags & host_alloc::DEVICEMAP != 0 {
+        region = region.exposed(session)?;
+    }
+    pointer.set(HostPtr::at(region.shared))
 }
 
 pub fn cuMemFreeHost(pointer: HostPtr) -> Result {
@@ -47,11 +51,9 @@ pub fn cuMemHostRegister_v2(pointer: HostPtr, len: usize, flags: u32) -> Result 
         ));
     }
     let region = Region::register(session, pointer.address(), len, flags)?;
-    match &region.mirror {
-        Some(mirror) if flags & host_register::DEVICEMAP != 0 => {
-            session.mirrors.map(session, mirror)
-        }
-        _ => Ok(()),
+    match flags & host_register::DEVICEMAP {
+        0 => Ok(()),
+        _ => region.exposed(session).map(drop),
     }
 }
 
@@ -70,11 +72,7 @@ pub fn cuMemHostUnregister(pointer: HostPtr) -> Result {
 
 /// The address at which kernels see some host memory, which they may from now on.
 pub(super) fn expose(region: &Region, address: u64) -> Result<DevicePtr> {
-    let session = session()?;
-    region
-        .mirror
-        .iter()
-        .try_for_each(|mirror| session.mirrors.map(session, mirror))?;
+    region.expose(session()?)?;
     Ok(region.to_shared(address))
 }
 

@@ -165,8 +165,7 @@ unsafe fn load_library(
     let mut loaded = Library::NULL;
     // SAFETY: passed on to the caller.
     unsafe {
-        options
-            .apply(|options| forward::margayLoadLibrary(&mut loaded, image, image.len(), options))
+        options.apply(|options| super::libraries::load(image, options).map(|id| loaded = id))
     }?;
     library.set(loaded)
 }

@@ -10,8 +10,9 @@ use rustc_hash::FxHashSet;
 use super::devices::attribute;
 use super::{given, require};
 use crate::call::Wait;
+use crate::route::site_of_stream;
 use crate::session::{Session, session};
-use crate::{forward, thread};
+use crate::{forward, memory, thread};
 
 /// The most shapes that are remembered for one kernel. Past that it starts afresh.
 const MAX_SHAPES: usize = 1024;
@@ -158,6 +159,10 @@ unsafe fn launch(
         .is_some_and(|(known, shape)| known.accepted.contains(shape));
     drop(registry);
 
+    if !session.channels.is_plain() {
+        let addresses = memory::host_addresses(session, &args);
+        memory::name(session, site_of_stream(stream), addresses)?;
+    }
     session.mirrors.before_submit(session)?;
     let count = attributes
         .len()

@@ -10,7 +10,8 @@ use crate::session::session;
 pub fn cuMemAllocManaged(address: Out<'_, DevicePtr>, len: usize, flags: u32) -> Result {
     let session = session()?;
     require(!address.is_null() && len > 0 && matches!(flags, attach::GLOBAL | attach::HOST))?;
-    address.set(Region::allocate(session, RegionKind::Managed, len, flags)?)
+    let region = Region::allocate(session, RegionKind::Managed, len, flags)?;
+    address.set(region.exposed(session)?.shared)
 }
 
 fn location_of(device: Device) -> Location {

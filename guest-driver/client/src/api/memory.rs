@@ -3,6 +3,7 @@
 use std::os::fd::{BorrowedFd, IntoRawFd, RawFd};
 
 use margay_abi::*;
+use margay_wire::sites::Site;
 
 use super::contexts::synchronize;
 use super::{given, require};
@@ -266,30 +267,34 @@ fn require_descriptor(kind: ShareableType) -> Result {
 unsafe fn export(
     shareable: HostPtr,
     kind: ShareableType,
+    site: Site,
     call: impl FnOnce(&mut u64) -> Result,
 ) -> Result {
     require_descriptor(kind).and(require(!shareable.is_null()))?;
     let mut ticket = 0;
     call(&mut ticket)?;
-    let fd = session()?.link().export(ticket).map_err(|error| {
-        say_once(format!(
-            "cannot make a descriptor for shared memory: {error}"
-        ));
-        Status::OPERATING_SYSTEM
-    })?;
+    let fd = session()?
+        .link()
+        .export(site.mark(ticket))
+        .map_err(|error| {
+            say_once(format!(
+                "cannot make a descriptor for shared memory: {error}"
+            ));
+            Status::OPERATING_SYSTEM
+        })?;
     // SAFETY: passed on to the caller.
     unsafe { shareable.write(fd.into_raw_fd()) }
 }
 
-/// The ticket for a descriptor that the program passed in place of a pointer.
-fn import(shareable: HostPtr, kind: ShareableType) -> Result<u64> {
+/// Makes a call with the ticket for a descriptor that the program passed in place of a pointer.
+fn import(shareable: HostPtr, kind: ShareableType, call: impl FnOnce(u64) -> Result) -> Result {
     require_descriptor(kind)?;
     let fd = given(RawFd::try_from(shareable.0).ok())?;
     // SAFETY: it is not -1, and is only passed to the kernel, which refuses one that is not open.
-    session()?
-        .link()
-        .import(unsafe { BorrowedFd::borrow_raw(fd) })
-        .map_err(|_| Status::INVALID_VALUE)
+    let fd = unsafe { BorrowedFd::borrow_raw(fd) };
+    let ticket = given(session()?.link().import(fd).ok())?;
+    // A hub marks the ticket with the site that took the descriptor.
+    thread::at_site(Site::of(ticket), || call(Site::FIRST.mark(ticket)))
 }
 
 pub unsafe fn cuMemExportToShareableHandle(
@@ -300,7 +305,7 @@ pub unsafe fn cuMemExportToShareableHandle(
 ) -> Result {
     // SAFETY: passed on to the caller.
     unsafe {
-        export(shareable, kind, |ticket| {
+        export(shareable, kind, Site::of(allocation.0), |ticket| {
             forward::margayExportAllocation(ticket, allocation, flags)
         })
     }
@@ -312,7 +317,9 @@ pub fn cuMemImportFromShareableHandle(
     kind: ShareableType,
 ) -> Result {
     let mut imported = allocation.require().map(|_| Allocation::NULL)?;
-    forward::margayImportAllocation(&mut imported, import(shareable, kind)?)?;
+    import(shareable, kind, |ticket| {
+        forward::margayImportAllocation(&mut imported, ticket)
+    })?;
     allocation.set(imported)
 }
 
@@ -324,7 +331,7 @@ pub unsafe fn cuMemPoolExportToShareableHandle(
 ) -> Result {
     // SAFETY: passed on to the caller.
     unsafe {
-        export(shareable, kind, |ticket| {
+        export(shareable, kind, Site::of(pool.0), |ticket| {
             forward::margayExportPool(ticket, pool, flags)
         })
     }
@@ -337,6 +344,8 @@ pub fn cuMemPoolImportFromShareableHandle(
     flags: u64,
 ) -> Result {
     let mut imported = pool.require().map(|_| MemPool::NULL)?;
-    forward::margayImportPool(&mut imported, import(shareable, kind)?, flags)?;
+    import(shareable, kind, |ticket| {
+        forward::margayImportPool(&mut imported, ticket, flags)
+    })?;
     pool.set(imported)
 }

@@ -23,9 +23,11 @@ mod graphs;
 mod host_memory;
 mod jit;
 mod launches;
+mod libraries;
 mod managed;
 mod memory;
 mod modules;
+mod peers;
 mod pointers;
 mod streams;
 
@@ -37,10 +39,12 @@ pub use graphs::*;
 pub use host_memory::*;
 pub use jit::*;
 pub use launches::*;
+pub use libraries::*;
 pub use managed::*;
 pub use margay_abi::error_log::api::*;
 pub use memory::*;
 pub use modules::*;
+pub use peers::*;
 pub use pointers::*;
 pub use streams::*;
 

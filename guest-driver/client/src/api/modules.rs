@@ -10,7 +10,7 @@ use crate::marshal::keep;
 use crate::session::session;
 use crate::{forward, memory, thread};
 
-fn forget(owner: u64) -> Result {
+pub(super) fn forget(owner: u64) -> Result {
     let session = session()?;
     session.registry.write().forget_functions();
     memory::forget_owned_by(session, owner);
@@ -22,12 +22,7 @@ pub fn cuModuleUnload(module: Module) -> Result {
     forget(module.0)
 }
 
-pub fn cuLibraryUnload(library: Library) -> Result {
-    forward::cuLibraryUnload(library)?;
-    forget(library.0)
-}
-
-fn variable(
+pub(super) fn variable(
     address: Out<'_, DevicePtr>,
     len: Out<'_, usize>,
     owner: u64,
@@ -61,17 +56,6 @@ pub fn cuLibraryGetGlobal(
 ) -> Result {
     variable(address, len, library.0, |address, len| {
         forward::cuLibraryGetGlobal(address, len, library, name)
-    })
-}
-
-pub fn cuLibraryGetManaged(
-    address: Out<'_, DevicePtr>,
-    len: Out<'_, usize>,
-    library: Library,
-    name: Option<&CStr>,
-) -> Result {
-    variable(address, len, library.0, |address, len| {
-        forward::cuLibraryGetManaged(address, len, library, name)
     })
 }
 

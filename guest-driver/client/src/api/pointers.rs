@@ -3,12 +3,14 @@
 use margay_abi::PointerAttribute as A;
 use margay_abi::*;
 
+use margay_wire::sites::Site;
+
 use super::host_memory::{expose, find_region};
 use super::{given, require};
-use crate::forward;
 use crate::memory::{Region, RegionKind};
 use crate::report::refuse;
-use crate::session::session;
+use crate::session::{Session, session};
+use crate::{forward, thread};
 
 /// How many bytes an attribute's value has. The documentation leaves the width of a truth value
 /// open, so it is as many as the driver overwrote of all ones.
@@ -26,12 +28,47 @@ fn width(attribute: A, value: u64) -> usize {
     }
 }
 
+/// What a driver would say of pinned memory, for a region that no driver has been given.
+fn describe_absent(session: &Session, region: &Region, attribute: A) -> Result<u64> {
+    let narrow = |value: u32| u64::from(value) | u64::MAX << 32;
+    Ok(match attribute {
+        A::CONTEXT => region.context.0,
+        A::BUFFER_ID => region.id,
+        A::MEMORY_TYPE => MemoryType::HOST.0.into(),
+        A::DEVICE_ORDINAL => session
+            .registry
+            .read()
+            .context(region.context)?
+            .device
+            .cast_unsigned()
+            .into(),
+        A::ACCESS_FLAGS => Access::READWRITE.0.into(),
+        A::MAPPED => narrow(1),
+        A::SYNC_MEMOPS
+        | A::IS_MANAGED
+        | A::IS_LEGACY_CUDA_IPC_CAPABLE
+        | A::IS_GPU_DIRECT_RDMA_CAPABLE
+        | A::IS_HW_DECOMPRESS_CAPABLE => narrow(0),
+        _ => require(attribute.name().is_some()).map(|()| 0)?,
+    })
+}
+
 /// The program's view of an attribute of its host memory, given the worker's.
-fn correct(region: &Region, own: u64, asked: u64, attribute: A, value: u64) -> Result<u64> {
+fn correct(
+    region: &Region,
+    own: u64,
+    asked: u64,
+    (attribute, strict): (A, bool),
+    value: u64,
+) -> Result<u64> {
     let is_managed = region.kind == RegionKind::Managed;
     Ok(match attribute {
         A::HOST_POINTER => own,
+        // Runtimes ask this with everything else, to learn a pointer's kind. A remote kernel that
+        // is given the address is still noticed, and one that finds it in memory faults.
+        A::DEVICE_POINTER if !strict && region.kind == RegionKind::Pinned => own,
         A::DEVICE_POINTER => expose(region, own)?,
+        A::BUFFER_ID if !session()?.channels.is_plain() => region.id,
         A::RANGE_START_ADDR if asked == own => region.range.start,
         A::RANGE_START_ADDR => region.shared,
         A::RANGE_SIZE => region.len() as u64,
@@ -61,10 +98,29 @@ unsafe fn answer(address: DevicePtr, attributes: &[A], places: &[HostPtr], stric
     };
     let mut values = vec![0; attributes.len()];
     let count = given(attributes.len().try_into().ok())?;
-    forward::margayDescribePointer(shared, attributes, &mut values, count, strict.into())?;
-    for ((&attribute, place), value) in attributes.iter().zip(places).zip(values) {
+    let site = match &region {
+        Some((region, _)) => Site::of(region.context.0),
+        None => session
+            .site_of_address(address)
+            .unwrap_or_else(thread::site),
+    };
+    let absent = region
+        .as_ref()
+        .filter(|(region, _)| !region.is_pinned_at(site));
+    if absent.is_none() {
+        thread::at_site(site, || {
+            forward::margayDescribePointer(shared, attributes, &mut values, count, strict.into())
+        })?;
+    }
+    for ((&attribute, place), mut value) in attributes.iter().zip(places).zip(values) {
+        if let Some((region, _)) = absent {
+            value = describe_absent(session, region, attribute)?;
+        } else if attribute == A::DEVICE_ORDINAL {
+            let [own, _]: [Device; 2] = bytemuck::cast(value);
+            value = session.channels.ordinal(site, own).cast_unsigned().into();
+        }
         let value = region.as_ref().map_or(Ok(value), |(region, own)| {
-            correct(region, *own, address, attribute, value)
+            correct(region, *own, address, (attribute, strict), value)
         })?;
         // SAFETY: passed on to the caller.
         unsafe {

@@ -5,9 +5,11 @@ use margay_wire::handles;
 use margay_wire::messages::Callback;
 
 use super::contexts::synchronize;
-use super::{given, require};
+use super::peers::is_foreign;
+use super::{cuStreamIsCapturing, given, require};
 use crate::call::{Wait, mint};
 use crate::memory::{Settled, before_submit};
+use crate::route::site_of_stream;
 use crate::session::session;
 use crate::{callbacks, forward, thread};
 
@@ -67,6 +69,14 @@ pub fn cuStreamSynchronize(stream: Stream) -> Result {
 }
 
 pub fn cuStreamWaitEvent(stream: Stream, event: Event, flags: u32) -> Result {
+    if is_foreign(event, site_of_stream(stream))? {
+        let mut status = CaptureStatus::NONE;
+        cuStreamIsCapturing(stream, (&mut status).into())?;
+        return match status {
+            CaptureStatus::NONE => require(flags == 0).and_then(|()| cuEventSynchronize(event)),
+            _ => Err(Status::STREAM_CAPTURE_ISOLATION),
+        };
+    }
     let registry = session()?.registry.read();
     let is_valid =
         flags == 0 && registry.ready(stream).is_some() && registry.event_context(event).is_some();

@@ -4,12 +4,15 @@ use std::ptr;
 
 use margay_abi::{CopySide, HostPtr, Memcpy3D, MemoryType, Result, Status};
 use margay_wire::messages::CaptureInfo;
+use margay_wire::sites::Site;
 
-use super::staging::{self, PIECE_LEN, Pace};
+use super::across::{self, Ends};
+use super::staging::{self, Pace, piece_len};
 use super::{Claim, Order, Side};
 use crate::api::cuStreamSynchronize;
 use crate::call::Wait;
 use crate::memory::Mirror;
+use crate::route::site_of_stream;
 use crate::session::{Session, session};
 use crate::{forward, thread};
 
@@ -94,16 +97,15 @@ impl Face {
             .cast::<u8>()
             .wrapping_add(((side.z + z) * side.height + side.y + y) * side.pitch + side.x + x)
     }
+}
 
-    /// The side, with its origin moved into the box.
-    fn moved(&self, [x, y, z]: [usize; 3]) -> CopySide {
-        let side = self.described;
-        CopySide {
-            x: side.x.saturating_add(x),
-            y: side.y.saturating_add(y),
-            z: side.z.saturating_add(z),
-            ..side
-        }
+/// A side, with its origin moved into the box.
+pub(super) fn moved(side: CopySide, [x, y, z]: [usize; 3]) -> CopySide {
+    CopySide {
+        x: side.x.saturating_add(x),
+        y: side.y.saturating_add(y),
+        z: side.z.saturating_add(z),
+        ..side
     }
 }
 
@@ -117,9 +119,18 @@ fn is_empty(copy: &Memcpy3D) -> bool {
 /// A side in the program's pageable memory must be valid for the whole box.
 pub unsafe fn copy_box(copy: &Memcpy3D, order: Order) -> Result {
     let session = session()?;
-    session.registry.read().stream_context(order.stream)?;
+    let owner = session.registry.read().stream_context(order.stream)?;
     if is_empty(copy) {
         return Ok(());
+    }
+    if let Some(ends) = Ends::of_box(session, copy, order) {
+        // SAFETY: passed on to the caller.
+        return unsafe { across::boxed(session, &ends, copy, order) };
+    }
+    let site = site_of_stream(order.stream);
+    if owner != thread::context() && session.channels.get(site).is_remote {
+        // SAFETY: passed on to the caller. The reason is as for a linear copy.
+        return thread::within(owner, || unsafe { copy_box(copy, order) });
     }
     let send = |copy: &Memcpy3D, wait| {
         forward::margayCopyBox(wait, copy, order.stream, order.is_blocking.into())
@@ -134,13 +145,14 @@ pub unsafe fn copy_box(copy: &Memcpy3D, order: Order) -> Result {
                 Ok(capture.graph.0)
             }
         };
-        return send(&for_graph(session, copy, graph)?, Wait::Yes);
+        return send(&for_graph(session, site, copy, graph)?, Wait::Yes);
     }
-    let (to, from) = (
+    let (mut to, mut from) = (
         Face::locate(session, copy, &copy.destination)?,
         Face::locate(session, copy, &copy.source)?,
     );
-    let (sides, pieces) = ([&to.side, &from.side], Pieces::of(copy));
+    let sides = [&to.side, &from.side];
+    let pieces = Pieces::of(copy, piece_len(session, site));
     match (to.side.local(to.address), from.side.local(from.address)) {
         (Some(destination), Some(source)) if Side::are_both_local(&to.side, &from.side) => {
             cuStreamSynchronize(order.stream)?;
@@ -155,6 +167,7 @@ pub unsafe fn copy_box(copy: &Memcpy3D, order: Order) -> Result {
             order.run(session, sides, order.is_blocking, || {
                 staging::upload(
                     session,
+                    site,
                     Pace {
                         is_valid: false,
                         blocks: true,
@@ -168,7 +181,7 @@ pub unsafe fn copy_box(copy: &Memcpy3D, order: Order) -> Result {
                         });
                         send(
                             &Memcpy3D {
-                                destination: to.moved(origin),
+                                destination: moved(to.described, origin),
                                 source: CopySide {
                                     context: from.described.context,
                                     ..piece.source
@@ -188,7 +201,7 @@ pub unsafe fn copy_box(copy: &Memcpy3D, order: Order) -> Result {
                     let (origin, piece) = pieces.get(index, buffer);
                     send(
                         &Memcpy3D {
-                            source: from.moved(origin),
+                            source: moved(from.described, origin),
                             destination: CopySide {
                                 context: to.described.context,
                                 ..piece.destination
@@ -198,16 +211,25 @@ pub unsafe fn copy_box(copy: &Memcpy3D, order: Order) -> Result {
                         wait,
                     )
                 };
-                staging::download(session, false, pieces.count(), ask, |index, buffer| {
-                    let (origin, piece) = pieces.get(index, buffer);
-                    // SAFETY: a staging buffer holds a piece, and the caller vouches for the destination.
-                    rows(origin, &piece, buffer).for_each(|(row, packed)| unsafe {
-                        packed.copy_to(to.at(destination, row), piece.width)
-                    });
-                })
+                staging::download(
+                    session,
+                    site,
+                    false,
+                    pieces.count(),
+                    ask,
+                    |index, buffer| {
+                        let (origin, piece) = pieces.get(index, buffer);
+                        // SAFETY: a staging buffer holds a piece, and the caller vouches for the destination.
+                        rows(origin, &piece, buffer).for_each(|(row, packed)| unsafe {
+                            packed.copy_to(to.at(destination, row), piece.width)
+                        });
+                    },
+                )
             })
         }
         _ => {
+            (to.side.bring_to(session, site)).and(from.side.bring_to(session, site))?;
+            let sides = [&to.side, &from.side];
             let (wait, blocks) = Side::waiting(order, sides, Wait::UnlessRepeated);
             order.run(session, sides, blocks, || {
                 send(
@@ -223,17 +245,17 @@ pub unsafe fn copy_box(copy: &Memcpy3D, order: Order) -> Result {
     }
 }
 
-/// A box cut into smaller ones that each fit a staging buffer.
-struct Pieces {
+/// A box cut into smaller ones that each fit a buffer.
+pub(super) struct Pieces {
     extent: [usize; 3],
     step: [usize; 3],
 }
 
 impl Pieces {
-    fn of(copy: &Memcpy3D) -> Self {
-        let width = copy.width.min(PIECE_LEN);
-        let height = copy.height.min(PIECE_LEN / width);
-        let depth = copy.depth.min(PIECE_LEN / (width * height));
+    pub fn of(copy: &Memcpy3D, buffer_len: usize) -> Self {
+        let width = copy.width.min(buffer_len);
+        let height = copy.height.min(buffer_len / width);
+        let depth = copy.depth.min(buffer_len / (width * height));
         Self {
             extent: [copy.width, copy.height, copy.depth],
             step: [width, height, depth],
@@ -244,12 +266,12 @@ impl Pieces {
         [0, 1, 2].map(|axis| self.extent[axis].div_ceil(self.step[axis]))
     }
 
-    fn count(&self) -> usize {
+    pub fn count(&self) -> usize {
         self.counts().into_iter().fold(1, usize::saturating_mul)
     }
 
     /// A piece's origin in the box, and the piece as a copy whose sides are both packed in `buffer`.
-    fn get(&self, index: usize, buffer: HostPtr) -> ([usize; 3], Memcpy3D) {
+    pub fn get(&self, index: usize, buffer: HostPtr) -> ([usize; 3], Memcpy3D) {
         let [across, down, _] = self.counts();
         let place = [index % across, index / across % down, index / across / down];
         let origin = [0, 1, 2].map(|axis| place[axis] * self.step[axis]);
@@ -298,11 +320,13 @@ fn rows(
 /// A copy as a graph's node must hold it. `owner` gives the id of the graph, if mirrors need it.
 pub fn for_graph(
     session: &'static Session,
+    site: Site,
     copy: &Memcpy3D,
     owner: impl Fn() -> Result<u64>,
 ) -> Result<Memcpy3D> {
     let describe = |given: &CopySide| -> Result<CopySide> {
         let mut face = Face::locate(session, copy, given)?;
+        face.side.bring_to(session, site)?;
         if let Some((mirror, _)) = face.side.mirrored() {
             let owner = owner()?;
             session
@@ -312,11 +336,12 @@ pub fn for_graph(
                 .add(owner, mirror.clone());
         } else if matches!(face.side, Side::Pageable) {
             let (owner, range) = (owner()?, face.address..face.address + face.reach as u64);
-            let known = session.registry.read().graph_mirrors.find(owner, &range)?;
-            let mirror = known.map_or_else(
-                || Mirror::of_host_memory(session, &range).map(|(mirror, _)| mirror),
-                Ok,
-            )?;
+            let known = session
+                .registry
+                .read()
+                .graph_mirrors
+                .find(session, owner, &range)?;
+            let mirror = known.map_or_else(|| Mirror::for_site(session, site, &range), Ok)?;
             face.described.host = HostPtr::at(mirror.to_shared(face.address));
             session.registry.write().graph_mirrors.add(owner, mirror);
         }
@@ -358,6 +383,8 @@ pub fn from_graph(session: &Session, copy: Memcpy3D) -> Memcpy3D {
 mod tests {
     use super::*;
 
+    const PIECE_LEN: usize = 512 << 10;
+
     #[test]
     fn pieces_fit_a_buffer_and_tile_the_box() {
         for (width, height, depth) in [
@@ -366,12 +393,15 @@ mod tests {
             (1000, 1000, 3),
             (100, 100, 200),
         ] {
-            let pieces = Pieces::of(&Memcpy3D {
-                width,
-                height,
-                depth,
-                ..Memcpy3D::default()
-            });
+            let pieces = Pieces::of(
+                &Memcpy3D {
+                    width,
+                    height,
+                    depth,
+                    ..Memcpy3D::default()
+                },
+                PIECE_LEN,
+            );
             let (mut volume, mut origins) = (0, std::collections::HashSet::new());
             for index in 0..pieces.count() {
                 let ([x, y, z], piece) = pieces.get(index, HostPtr::NULL);

@@ -5,12 +5,14 @@ use std::{ptr, slice};
 use margay_abi::{Context, CopySide, HostPtr, Memcpy3D, MemoryType, MemsetNodeParams, Result};
 use margay_wire::messages::LinearCopy;
 
-use super::staging::{self, PIECE_LEN, Pace};
+use super::across::{self, Ends};
+use super::staging::{self, Pace, piece_len};
 use super::{Claim, Order, Side, copy_box};
 use crate::api::cuStreamSynchronize;
 use crate::call::Wait;
-use crate::forward;
+use crate::route::site_of_stream;
 use crate::session::{Session, session};
+use crate::{forward, thread};
 
 /// A pageable copy up to this size travels in its command or its reply.
 const MAX_INLINE_LEN: usize = 32 << 10;
@@ -27,10 +29,25 @@ pub unsafe fn copy_linear(
     order: Order,
 ) -> Result {
     let session = session()?;
+    if let Some(ends) = Ends::of_addresses(session, [destination, source], order) {
+        let sides = [(destination, destination_claim), (source, source_claim)];
+        // SAFETY: passed on to the caller.
+        return unsafe { across::linear(session, &ends, sides, len, order) };
+    }
+    let site = site_of_stream(order.stream);
     let registry = session.registry.read();
     let ready = registry.ready(order.stream);
     if ready.is_none() {
-        registry.stream_context(order.stream)?;
+        let owner = registry.stream_context(order.stream)?;
+        // A remote worker queues a copy's steps in the current context, so that must be the stream's.
+        if owner != thread::context() && session.channels.get(site).is_remote {
+            drop(registry);
+            let (to, from) = ((destination, destination_claim), (source, source_claim));
+            // SAFETY: passed on to the caller.
+            return thread::within(owner, || unsafe {
+                copy_linear(to, from, len, peers, order)
+            });
+        }
     }
     if len == 0 {
         return Ok(());
@@ -42,7 +59,7 @@ pub unsafe fn copy_linear(
             peer
         }
     };
-    let to = Side::locate(
+    let mut to = Side::locate(
         session,
         &registry,
         context(peers[0]),
@@ -50,7 +67,7 @@ pub unsafe fn copy_linear(
         len,
         destination_claim,
     )?;
-    let from = Side::locate(
+    let mut from = Side::locate(
         session,
         &registry,
         context(peers[1]),
@@ -113,7 +130,18 @@ pub unsafe fn copy_linear(
                 download(session, destination, copy, order, is_valid)
             })
         }
+        _ if to.may_carry(&from, session, site) || from.may_carry(&to, session, site) => {
+            to.confirm(destination, len)
+                .and(from.confirm(source, len))?;
+            let (wait, blocks) = Side::waiting(order, sides, Wait::unless(is_valid));
+            order.run(session, sides, blocks, || {
+                forward::margayCarry(wait, &copy, order.stream)
+            })
+        }
         _ => {
+            to.bring_to(session, site)
+                .and(from.bring_to(session, site))?;
+            let sides = [&to, &from];
             let (wait, blocks) = Side::waiting(order, sides, Wait::unless(is_valid));
             order.run(session, sides, blocks, || {
                 forward::margayCopy(wait, &copy, order.stream)
@@ -123,9 +151,9 @@ pub unsafe fn copy_linear(
 }
 
 /// The offset and length of a piece of a copy.
-fn piece(copy: &LinearCopy, index: usize) -> (usize, usize) {
-    let offset = index * PIECE_LEN;
-    (offset, PIECE_LEN.min(copy.len - offset))
+fn piece(copy: &LinearCopy, step: usize, index: usize) -> (usize, usize) {
+    let offset = index * step;
+    (offset, step.min(copy.len - offset))
 }
 
 fn upload(
@@ -150,12 +178,15 @@ fn upload(
         is_valid,
         blocks: order.is_blocking,
     };
+    let site = site_of_stream(order.stream);
+    let step = piece_len(session, site);
     staging::upload(
         session,
+        site,
         pace,
-        copy.len.div_ceil(PIECE_LEN),
+        copy.len.div_ceil(step),
         |index, buffer, wait| {
-            let (offset, len) = piece(&copy, index);
+            let (offset, len) = piece(&copy, step, index);
             // SAFETY: a staging buffer holds a piece.
             unsafe {
                 buffer
@@ -197,8 +228,10 @@ unsafe fn download(
             order.is_blocking.into(),
         );
     }
+    let site = site_of_stream(order.stream);
+    let step = piece_len(session, site);
     let ask = |index, buffer: HostPtr, wait| {
-        let (offset, len) = piece(&copy, index);
+        let (offset, len) = piece(&copy, step, index);
         let source = copy.source.wrapping_add(offset as u64);
         forward::margayCopy(
             wait,
@@ -212,7 +245,7 @@ unsafe fn download(
         )
     };
     let store = |index, buffer: HostPtr| {
-        let (offset, len) = piece(&copy, index);
+        let (offset, len) = piece(&copy, step, index);
         // SAFETY: a staging buffer holds a piece, and the caller vouches for the destination.
         unsafe {
             buffer
@@ -220,12 +253,15 @@ unsafe fn download(
                 .copy_to_nonoverlapping(destination.cast::<u8>().add(offset), len)
         };
     };
-    staging::download(session, is_valid, copy.len.div_ceil(PIECE_LEN), ask, store)
+    staging::download(session, site, is_valid, copy.len.div_ceil(step), ask, store)
 }
 
 /// Sets elements to a value. A pitch of zero and a height of one make it a linear memset.
 pub fn fill(mut fill: MemsetNodeParams, order: Order) -> Result {
     let session = session()?;
+    if let Some(ends) = Ends::of_addresses(session, [fill.destination; 2], order) {
+        return across::fill(session, &ends, fill, order);
+    }
     let element = fill.element_size as usize;
     let row = fill.width.checked_mul(element);
     let len = row

@@ -1,5 +1,6 @@
 //! Copies and memsets: where each side lives, and so which way the bytes go.
 
+mod across;
 mod boxes;
 mod linear;
 mod staging;
@@ -11,12 +12,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 pub use boxes::{copy_box, for_graph, from_graph};
 pub use linear::{copy_linear, fill};
 use margay_abi::{CaptureStatus, Context, HostPtr, PointerAttribute, Result, Status, Stream};
+use margay_wire::sites::Site;
 use margay_wire::window::holds;
 pub use staging::Staging;
 
 use crate::call::Wait;
 use crate::forward;
-use crate::memory::{Mirror, RegionKind};
+use crate::memory::{Mirror, Region, RegionKind};
 use crate::registry::Registry;
 use crate::session::Session;
 
@@ -107,6 +109,8 @@ enum Side {
         /// Whether the program takes it for device memory.
         acts_as_device: bool,
         mirror: Option<Arc<Mirror>>,
+        /// Its region, unless the only worker is local, and so reaches them all.
+        region: Option<Arc<Region>>,
     },
     Pageable,
 }
@@ -143,10 +147,40 @@ impl Side {
             shared: region.to_shared(own),
             acts_as_device: region.kind == RegionKind::Managed || own != address,
             mirror: region.mirror.clone(),
+            region: (!session.channels.is_plain()).then(|| Arc::clone(region)),
         })
     }
 
-    /// Refuses a side of a pageable copy that runs past its allocation. The driver would see only
+    /// Lets a site's driver reach the side.
+    #[inline]
+    fn bring_to(&mut self, session: &'static Session, site: Site) -> Result {
+        if let Self::Pinned {
+            mirror,
+            region: Some(region),
+            ..
+        } = self
+        {
+            *mirror = region.bring_to(session, site)?;
+        }
+        Ok(())
+    }
+
+    /// Whether contiguous bytes between this side and device memory are to be carried to a site.
+    #[inline]
+    fn may_carry(&self, other: &Self, session: &Session, site: Site) -> bool {
+        match (self, other) {
+            (
+                Self::Pinned {
+                    region: Some(region),
+                    ..
+                },
+                Self::Device { .. },
+            ) => region.may_carry(session, site),
+            _ => false,
+        }
+    }
+
+    /// Refuses a side of a copy in pieces that runs past its allocation. The driver would see only
     /// pieces, each of which might fit the next allocation, and after the host side had been read.
     fn confirm(&self, address: u64, len: usize) -> Result {
         if self.is_known() || address == 0 {

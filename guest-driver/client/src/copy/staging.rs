@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 
 use margay_abi::{HostPtr, Result};
 use margay_wire::queue::Position;
+use margay_wire::sites::Site;
 
 use crate::call::Wait;
 use crate::memory::Block;
@@ -15,8 +16,18 @@ use crate::session::Session;
 use crate::thread;
 
 /// The size of a buffer. All of them together stay in the processor's cache.
-pub const PIECE_LEN: usize = 512 << 10;
+const PIECE_LEN: usize = 512 << 10;
+/// The network works on one piece at a time, so there each must be long enough to fill a pipeline.
+const REMOTE_PIECE_LEN: usize = 4 << 20;
 const BUFFERS: usize = 4;
+
+/// The size of the buffers for a site.
+pub fn piece_len(session: &Session, site: Site) -> usize {
+    match session.channels.get(site).is_remote {
+        true => REMOTE_PIECE_LEN,
+        false => PIECE_LEN,
+    }
+}
 
 pub struct Staging {
     block: Block,
@@ -28,27 +39,29 @@ pub struct Staging {
 /// Runs `send`, which makes one call, with the next buffer as soon as that is free.
 fn with_buffer(
     session: &'static Session,
+    site: Site,
     send: impl FnOnce(HostPtr) -> Result,
 ) -> Result<(HostPtr, Position)> {
-    let (index, buffer) = thread::with_lane(session, |lane| {
+    let len = piece_len(session, site);
+    let (index, buffer) = thread::with_lane(session, site, |lane| {
         let staging = match &mut lane.staging {
             Some(staging) => staging,
             none => none.insert(Staging {
-                block: Block::share(session, BUFFERS * PIECE_LEN)?,
+                block: Block::for_site(session, site, BUFFERS * len)?,
                 users: [None; BUFFERS],
                 next: 0,
             }),
         };
         let index = staging.next;
         staging.next = (index + 1) % BUFFERS;
-        let buffer = HostPtr::at(staging.block.address() + (index * PIECE_LEN) as u64);
+        let buffer = HostPtr::at(staging.block.address() + (index * len) as u64);
         staging.users[index]
             .take()
             .map_or(Ok(()), |user| lane.await_finish(user))?;
         Ok((index, buffer))
     })?;
     send(buffer)?;
-    thread::with_lane(session, |lane| {
+    thread::with_lane(session, site, |lane| {
         lane.staging
             .iter_mut()
             .for_each(|staging| staging.users[index] = Some(lane.last));
@@ -79,18 +92,20 @@ impl Pace {
 /// Sends `count` pieces to the device. `send` fills a buffer with a piece, and makes its call.
 pub fn upload(
     session: &'static Session,
+    site: Site,
     pace: Pace,
     count: usize,
     send: impl Fn(usize, HostPtr, Wait) -> Result,
 ) -> Result {
     pace.schedule(count).try_for_each(|(piece, wait)| {
-        with_buffer(session, |buffer| send(piece, buffer, wait)).map(drop)
+        with_buffer(session, site, |buffer| send(piece, buffer, wait)).map(drop)
     })
 }
 
 /// Fetches `count` pieces from the device. `ask` makes a piece's call, and `store` empties its buffer.
 pub fn download(
     session: &'static Session,
+    site: Site,
     is_valid: bool,
     count: usize,
     ask: impl Fn(usize, HostPtr, Wait) -> Result,
@@ -98,7 +113,7 @@ pub fn download(
 ) -> Result {
     let mut asked = VecDeque::with_capacity(BUFFERS);
     let collect = |(piece, (buffer, position))| {
-        thread::with_lane(session, |lane| lane.await_finish(position))
+        thread::with_lane(session, site, |lane| lane.await_finish(position))
             .map(|()| store(piece, buffer))
     };
     // The last piece waits for its reply, which reports any earlier piece's failure.
@@ -113,7 +128,7 @@ pub fn download(
         }
         asked.push_back((
             piece,
-            with_buffer(session, |buffer| ask(piece, buffer, wait))?,
+            with_buffer(session, site, |buffer| ask(piece, buffer, wait))?,
         ));
     }
     asked.into_iter().try_for_each(collect)

@@ -1,13 +1,17 @@
 //! The parameters of graph nodes. What a structure points at follows it in the message.
 
+use std::mem::offset_of;
+
 use margay_abi::*;
 use margay_wire::codec::{Reader, Writer};
+use margay_wire::handles::is_kind;
 
+use super::places::{at_site, for_program};
 use super::{Argument, Outcome, Results, Update, keep};
 use crate::api::pack_arguments;
 use crate::call::Request;
 use crate::session::session;
-use crate::{callbacks, report};
+use crate::{callbacks, report, thread};
 
 impl Argument for KernelNodeParams {
     fn encode(&self, request: &mut Request) -> Result {
@@ -22,6 +26,16 @@ impl Argument for KernelNodeParams {
         let mut arguments = Vec::new();
         // SAFETY: see the parent module's comment.
         unsafe { pack_arguments(session()?, target, self.params, self.extra, &mut arguments) }?;
+        // A library's kernel runs in the current context, unless the node names one.
+        if is_kind(target.0, HandleKind::Kernel)
+            && self.context.is_null()
+            && !thread::context().is_null()
+        {
+            request.require_site(thread::site())?;
+        }
+        request.note_handle(self.function.0, offset_of!(Self, function));
+        request.note_handle(self.kernel.0, offset_of!(Self, kernel));
+        request.note_words(session()?, &arguments);
         request.bytes.put(*self);
         request.bytes.put_list(&arguments);
         Ok(())
@@ -39,6 +53,7 @@ impl Outcome for KernelNodeParams {
             .collect();
         Ok(Self {
             params: keep(results.subject, 1, &pointers),
+            kernel: Kernel(session()?.registry.read().namesakes.public(node.kernel.0)),
             ..node
         })
     }
@@ -81,7 +96,9 @@ impl Outcome for MemOpNodeParams {
 impl Argument for MemAllocNodeParams {
     fn encode(&self, request: &mut Request) -> Result {
         session()?.registry.write().has_graph_memory = true;
-        request.bytes.put(*self);
+        let mut node = *self;
+        node.properties.location = at_site(node.properties.location, request)?;
+        request.bytes.put(node);
         // SAFETY: see the parent module's comment.
         AccessDesc::encode_all(unsafe { self.access.slice(self.access_count) }?, request)
     }
@@ -89,13 +106,14 @@ impl Argument for MemAllocNodeParams {
 
 impl Outcome for MemAllocNodeParams {
     fn decode(results: &mut Results<'_>) -> Result<Self> {
-        let node: Self = results.take(Reader::get)?;
+        let mut node: Self = results.take(Reader::get)?;
+        let mut access = results.take(Reader::list::<AccessDesc>)?;
+        let locations = access.iter_mut().map(|access| &mut access.location);
+        for location in locations.chain([&mut node.properties.location]) {
+            *location = for_program(*location, results)?;
+        }
         Ok(Self {
-            access: keep(
-                results.subject,
-                0,
-                &results.take(Reader::list::<AccessDesc>)?,
-            ),
+            access: keep(results.subject, 0, &access),
             ..node
         })
     }
@@ -126,7 +144,11 @@ impl Argument for NodeParams {
                 request.bytes.put(params.member::<Event>())
             }
             NodeType::MEMCPY => request.bytes.put(params.member::<MemcpyNodeParams>()),
-            NodeType::MEMSET => request.bytes.put(params.member::<MemsetNodeParamsV2>()),
+            NodeType::MEMSET => {
+                let node = params.member::<MemsetNodeParamsV2>();
+                request.bytes.put(node);
+                request.note_address(node.destination)?
+            }
             NodeType::GRAPH => request.bytes.put(params.member::<ChildGraphNodeParams>()),
             NodeType::EMPTY => {}
             kind if kind.name().is_some() => {

@@ -5,6 +5,7 @@
 //! those pointers are what CUDA documents. The `unsafe` blocks in this module rest on that.
 
 mod graph;
+mod places;
 
 use std::collections::BTreeMap;
 
@@ -12,10 +13,11 @@ use bytemuck::Pod;
 use margay_abi::*;
 use margay_wire::codec::{Malformed, Message, Reader, Writer};
 use margay_wire::messages::*;
+use margay_wire::sites::Site;
 use parking_lot::Mutex;
 
 use crate::call::Request;
-use crate::session::lost;
+use crate::session::{lost, session};
 
 /// A type that a call takes.
 pub trait Argument: Sized {
@@ -43,6 +45,8 @@ pub struct Results<'a> {
     pub reader: Reader<'a>,
     /// The object that the call asked about, and the call's number.
     pub subject: (u64, u16),
+    /// Where they come from.
+    pub site: Site,
 }
 
 impl<'a> Results<'a> {
@@ -108,7 +112,7 @@ macro_rules! plain {
     )*};
 }
 
-plain!(u8, u32, i32, u64, usize, f32, Callback, LinearCopy, Launch);
+plain!(u8, u32, i32, u64, usize, f32, Callback, LinearCopy);
 plain!(
     DeviceAttribute,
     PeerAttribute,
@@ -125,27 +129,10 @@ plain!(
     ModuleLoadingMode,
     JitInputType,
     CaptureMode,
-    CaptureStatus,
-    MemOp
+    CaptureStatus
 );
-plain!(
-    PointerAttribute,
-    PoolAttribute,
-    Location,
-    Access,
-    AccessDesc,
-    AllocationType,
-    AllocationProperties,
-    PoolProperties
-);
-plain!(
-    IpcMemHandle,
-    IpcEventHandle,
-    PoolPointerHandle,
-    Memcpy3D,
-    MemsetNodeParams,
-    ResourceDesc
-);
+plain!(PointerAttribute, PoolAttribute, Access, AllocationType);
+plain!(IpcMemHandle, IpcEventHandle, PoolPointerHandle, Memcpy3D);
 plain!(
     AddressMode,
     FilterMode,
@@ -175,6 +162,10 @@ macro_rules! handles {
                 if request.subject == 0 {
                     request.subject = self.0;
                 }
+                match Self::KIND {
+                    HandleKind::Stream => request.note_stream(Stream(self.0)),
+                    _ => request.note_handle(self.0, 0),
+                }
                 request.bytes.put(*self);
                 Ok(())
             }
@@ -182,7 +173,11 @@ macro_rules! handles {
 
         impl Outcome for $type {
             fn decode(results: &mut Results<'_>) -> Result<Self> {
-                results.take(Reader::get)
+                let id = results.take(Reader::get)?;
+                Ok(Self(match Self::KIND {
+                    HandleKind::Library => session()?.registry.read().namesakes.public(id),
+                    _ => id,
+                }))
             }
         }
     )*};

@@ -58,6 +58,12 @@ impl DeviceRanges {
         forget_repeats();
     }
 
+    /// The context that the memory at `address` ends with, if it has one.
+    pub fn context(&self, address: DevicePtr) -> Option<Context> {
+        let owner = Context(self.ranges.get(&address)?.owners[0]);
+        Some(owner).filter(|owner| !owner.is_null())
+    }
+
     /// Whether one allocation holds the whole range, and `context` may use it without ado.
     #[inline]
     pub fn holds(&self, address: DevicePtr, len: usize, context: Context) -> bool {
@@ -115,7 +121,7 @@ pub fn note_variable(
 }
 
 /// Forgets the memory that ended with a context, module or library.
-pub fn forget_owned_by(session: &Session, owner: u64) {
+pub fn forget_owned_by(session: &'static Session, owner: u64) {
     let mut registry = session.registry.write();
     let DeviceRanges { ranges, managed } = &mut registry.device_ranges;
     let ended: Vec<_> = ranges
@@ -132,12 +138,18 @@ pub fn forget_owned_by(session: &Session, owner: u64) {
     for start in starts.chain(regions.iter().map(|region| region.range.start)) {
         registry.advice.remove(start);
     }
+    let others = match session.channels.are_several() {
+        true => registry.host_regions.all(),
+        false => Vec::new(),
+    };
     drop(registry);
-    let of_regions = regions.iter().filter_map(|region| region.mirror.as_ref());
-    variables
-        .iter()
-        .map(|(_, mirror)| mirror)
-        .chain(of_regions)
-        .for_each(|mirror| session.mirrors.forget(mirror));
+    (variables.iter()).for_each(|(_, mirror)| session.mirrors.forget(mirror));
+    (regions.iter().chain(&others)).for_each(|region| region.forget_pin_in(Context(owner)));
+    // These fail only at a site that has faulted, which says so at its next call.
+    for region in regions {
+        let _ = region.withdraw(session);
+        region.forget_mirrors(session);
+    }
+    let _ = super::spread_regions(session);
     forget_repeats();
 }

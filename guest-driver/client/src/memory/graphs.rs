@@ -5,12 +5,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use margay_abi::Result;
+use margay_wire::sites::Site;
 use margay_wire::window::holds;
 use rustc_hash::FxHashMap;
 
 use super::Mirror;
 use super::space::len_of;
 use crate::report::refuse;
+use crate::session::Session;
 
 /// By the id of a graph or an executable graph.
 #[derive(Default)]
@@ -28,8 +30,14 @@ impl GraphMirrors {
 
     /// A mirror that `owner` can use for `range`, if a graph has one. Sharing it lets one copy
     /// read what another wrote, with no wait between them.
-    pub fn find(&self, owner: u64, range: &Range<u64>) -> Result<Option<Arc<Mirror>>> {
-        let mut all = self.of(owner).iter().chain(self.0.values().flatten());
+    pub fn find(
+        &self,
+        session: &Session,
+        owner: u64,
+        range: &Range<u64>,
+    ) -> Result<Option<Arc<Mirror>>> {
+        let all = self.of(owner).iter().chain(self.0.values().flatten());
+        let mut all = all.filter(|mirror| mirror.serves(session, Site::of(owner)));
         let found = all.find(|mirror| holds(mirror.range(), range.start, len_of(range)));
         let overlaps = |mirror: &Arc<Mirror>| {
             mirror.range().start < range.end && range.start < mirror.range().end

@@ -3,14 +3,17 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use margay_abi::{Context, HostPtr, Result, Status};
+use parking_lot::Mutex;
 
+use super::presence::Presence;
 use super::space::{len_of, pages_of};
 use super::{Block, Mirror, Settled};
 use crate::call::forget_repeats;
 use crate::session::Session;
-use crate::{forward, thread};
+use crate::thread;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum RegionKind {
@@ -21,6 +24,8 @@ pub enum RegionKind {
 
 pub struct Region {
     pub kind: RegionKind,
+    /// A number that no other region has had, and that is far above the ids that drivers give.
+    pub id: u64,
     /// Its addresses in the program.
     pub range: Range<u64>,
     /// The address of its first byte in the worker and in kernels.
@@ -28,9 +33,10 @@ pub struct Region {
     /// The flags that it was made with.
     pub flags: u32,
     pub context: Context,
-    /// Present if the worker has a copy, and not the memory itself.
+    /// Present if its block holds a copy, and not the memory itself.
     pub mirror: Option<Arc<Mirror>>,
-    block: Arc<Block>,
+    pub(super) block: Arc<Block>,
+    pub(super) presence: Mutex<Presence>,
 }
 
 impl Region {
@@ -40,7 +46,7 @@ impl Region {
         kind: RegionKind,
         len: usize,
         flags: u32,
-    ) -> Result<u64> {
+    ) -> Result<Arc<Self>> {
         session.registry.read().context(Context::NULL)?;
         // Shared memory is found only when it is touched, which for pinning is too late to refuse.
         if len > physical_memory() {
@@ -51,15 +57,16 @@ impl Region {
         let range = start..start + len as u64;
         Self {
             kind,
+            id: next_id(),
             range,
             shared: start,
             flags,
             context: thread::context(),
             mirror: None,
             block,
+            presence: Mutex::default(),
         }
-        .pin(session)?;
-        Ok(start)
+        .pin(session)
     }
 
     /// Registers some of the program's own memory in the current context.
@@ -92,18 +99,21 @@ impl Region {
         let shared = block.address() + (start - pages.start);
         Self {
             kind: RegionKind::Registered,
+            id: next_id(),
             range,
             shared,
             flags,
             context: thread::context(),
             mirror,
             block,
+            presence: Mutex::default(),
         }
         .pin(session)
     }
 
-    fn pin(self, session: &Session) -> Result<Arc<Self>> {
-        forward::margayPin(self.block.address(), self.block.len())?;
+    fn pin(self, session: &'static Session) -> Result<Arc<Self>> {
+        self.spread(session)
+            .inspect_err(|_| _ = self.withdraw(session))?;
         let region = Arc::new(self);
         let mut registry = session.registry.write();
         if region.kind == RegionKind::Managed {
@@ -122,16 +132,22 @@ impl Region {
 
     /// Frees or unregisters the memory, once the device has finished with it.
     pub fn release(self: Arc<Self>, session: &'static Session) -> Result {
-        forward::margayUnpin(self.block.address())?;
+        self.withdraw(session)?;
         let outcome = session.mirrors.after_wait(session, Settled::NOTHING);
-        self.mirror
-            .iter()
-            .for_each(|mirror| session.mirrors.forget(mirror));
+        self.forget_mirrors(session);
         let mut registry = session.registry.write();
         registry.host_regions.remove(&self);
         registry.advice.remove(self.range.start);
         forget_repeats();
         outcome
+    }
+
+    /// Exposes a new region, or releases it if that fails.
+    pub fn exposed(self: Arc<Self>, session: &'static Session) -> Result<Arc<Self>> {
+        match self.expose(session) {
+            Ok(()) => Ok(self),
+            Err(status) => self.release(session).and(Err(status)),
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -143,6 +159,11 @@ impl Region {
     pub fn to_shared(&self, address: u64) -> u64 {
         self.shared + (address - self.range.start)
     }
+}
+
+fn next_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1 << 48);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 fn physical_memory() -> usize {
@@ -188,6 +209,10 @@ impl HostRegions {
             .get(&address)
             .filter(|region| region.kind == kind)
             .cloned()
+    }
+
+    pub(super) fn all(&self) -> Vec<Arc<Region>> {
+        self.by_program.values().cloned().collect()
     }
 
     fn overlapping(&self, range: &Range<u64>) -> Option<&Arc<Region>> {

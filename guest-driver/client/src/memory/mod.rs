@@ -6,13 +6,18 @@
 //! | pinned, managed | maps it, at the same address |
 //! | registered | maps it at another address where the link can lend it, and otherwise has a mirror |
 //! | pageable | gets copies through staging, or a mirror if a graph names it |
+//!
+//! A worker on another host maps nothing: [`presence`] says what it gets instead.
 
 mod advice;
 mod device;
 mod graphs;
 mod host;
-mod merge;
 mod mirror;
+mod mirrors;
+mod presence;
+mod reading;
+mod replica;
 mod space;
 
 pub use advice::{Advice, Hints};
@@ -20,7 +25,9 @@ pub use device::{DeviceRanges, forget_owned_by, note_variable};
 pub use graphs::GraphMirrors;
 pub use host::{HostRegions, Region, RegionKind};
 use margay_abi::Result;
-pub use mirror::{Mirror, Mirrors, Settled};
+pub use mirror::Mirror;
+pub use mirrors::{Mirrors, Settled};
+pub use presence::{host_addresses, name, spread_regions};
 pub use space::{Block, Space};
 
 use crate::session::session;

@@ -4,13 +4,15 @@ use std::io;
 use std::ops::Range;
 
 use margay_abi::{HostPtr, Result, Status};
+use margay_wire::sites::Site;
 use margay_wire::window::{HUGE_PAGE_SIZE, PAGE_SIZE, Window, holds};
 use parking_lot::{Mutex, RwLock};
-use rangemap::RangeSet;
+use rangemap::{RangeMap, RangeSet};
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
 
 use crate::report::say_once;
 use crate::session::Session;
+use crate::thread;
 
 const PAGE: u64 = PAGE_SIZE as u64;
 
@@ -53,8 +55,8 @@ pub struct Space {
     window: Window,
     /// What is unused of the window's host part.
     free: Mutex<RangeSet<u64>>,
-    /// Device memory that the driver put outside the window.
-    strays: RwLock<RangeSet<u64>>,
+    /// Device memory that drivers put outside the window.
+    strays: RwLock<RangeMap<u64, Site>>,
 }
 
 impl Space {
@@ -76,7 +78,11 @@ impl Space {
     #[inline]
     pub fn is_device(&self, address: u64) -> bool {
         self.window.device().contains(&address)
-            || (!self.window.host().contains(&address) && self.strays.read().contains(&address))
+            || (!self.window.host().contains(&address) && self.site_of_stray(address).is_some())
+    }
+
+    pub fn site_of_stray(&self, address: u64) -> Option<Site> {
+        self.strays.read().get(&address).copied()
     }
 
     /// Makes sure that nothing of this process's has the address of some device memory.
@@ -86,12 +92,18 @@ impl Space {
         }
         let mut strays = self.strays.write();
         let pages = pages_of(address, len)?;
+        let collision = |address: u64| {
+            say_once(format!(
+                "the driver put device memory at {address:#x}, which this program uses for something else; run it again"
+            ));
+            Status::OUT_OF_MEMORY
+        };
+        if (strays.overlapping(&pages)).any(|(_, &site)| site != thread::site()) {
+            return Err(collision(address));
+        }
         for gap in strays.gaps(&pages).collect::<Vec<_>>() {
-            reserve_if_free(&gap).map_err(|_| {
-                say_once(format!("the driver put device memory at {:#x}, which this program uses for something else; run it again", gap.start));
-                Status::OUT_OF_MEMORY
-            })?;
-            strays.insert(gap);
+            reserve_if_free(&gap).map_err(|_| collision(gap.start))?;
+            strays.insert(gap, thread::site());
         }
         Ok(())
     }
@@ -106,7 +118,7 @@ impl Space {
             .map_err(|_| Status::OUT_OF_MEMORY)
     }
 
-    fn allocate(&self, len: usize) -> Result<Range<u64>> {
+    fn allocate(&self, area: &Range<u64>, len: usize) -> Result<Range<u64>> {
         let alignment = if len >= HUGE_PAGE_SIZE {
             HUGE_PAGE_SIZE
         } else {
@@ -117,13 +129,20 @@ impl Space {
             .ok_or(Status::OUT_OF_MEMORY)?;
         let mut free = self.free.lock();
         let fit = |run: &Range<u64>| {
-            Some(run.start.next_multiple_of(alignment as u64))
-                .filter(|&start| holds(run, start, len))
+            Some(run.start.max(area.start).next_multiple_of(alignment as u64))
+                .filter(|&start| holds(run, start, len) && holds(area, start, len))
         };
-        let start = free.iter().find_map(fit).ok_or(Status::OUT_OF_MEMORY)?;
+        let start = free
+            .overlapping(area)
+            .find_map(fit)
+            .ok_or(Status::OUT_OF_MEMORY)?;
         free.remove(start..start + len as u64);
         Ok(start..start + len as u64)
     }
+}
+
+fn common_area(session: &Session) -> Range<u64> {
+    (session.space.window).common(session.channels.get(Site::FIRST).seat)
 }
 
 /// Whole pages in the window's host part that the worker maps, until this is dropped.
@@ -133,11 +152,24 @@ pub struct Block {
 }
 
 impl Block {
-    /// At least `len` bytes of fresh memory, at the same address in both processes.
+    /// At least `len` bytes of fresh memory, at the same address in every worker.
     pub fn share(session: &'static Session, len: usize) -> Result<Self> {
+        Self::share_in(session, &common_area(session), len)
+    }
+
+    /// Likewise, for one site only.
+    pub fn for_site(session: &'static Session, site: Site, len: usize) -> Result<Self> {
+        let area = session
+            .space
+            .window
+            .private(session.channels.get(site).seat);
+        Self::share_in(session, &area, len)
+    }
+
+    fn share_in(session: &'static Session, area: &Range<u64>, len: usize) -> Result<Self> {
         let block = Self {
             session,
-            range: session.space.allocate(len)?,
+            range: session.space.allocate(area, len)?,
         };
         // SAFETY: the range has just been taken from the free ones.
         unsafe { session.link().share(block.address(), block.len()) }.map_err(|error| {
@@ -149,7 +181,10 @@ impl Block {
 
     /// The worker's view of pages that this process already has, if the link can lend them.
     pub fn lend(session: &'static Session, pages: &Range<u64>) -> Option<Self> {
-        let range = session.space.allocate(len_of(pages)).ok()?;
+        let range = session
+            .space
+            .allocate(&common_area(session), len_of(pages))
+            .ok()?;
         if session
             .link()
             .lend(pages.start, len_of(pages), range.start)

@@ -5,7 +5,7 @@ use crate::{Entry, Mode, Param, Trait};
 
 /// A function for each forwarded call, with the call's name.
 ///
-/// The including module supplies `Pending`, `Wait`, the marshalling traits, `mint`,
+/// The including module supplies `Pending`, `Wait`, the marshalling traits, `mint`, `born_at`,
 /// `before_submit` and `forget_repeats`.
 pub fn stubs(entries: &[Entry]) -> String {
     join(
@@ -36,8 +36,8 @@ fn stub(entry: &Entry) -> String {
         format!("let {}_id: {} = mint();", param.name, param.type_name)
     });
     let deliver = join(minted(), "", |param| match entry.is_internal() {
-        true => format!("*{0} = {0}_id;", param.name),
-        false => format!("{0}.offer({0}_id);", param.name),
+        true => format!("*{0} = born_at(site, {0}_id);", param.name),
+        false => format!("{0}.offer(born_at(site, {0}_id));", param.name),
     });
     let submit = if entry.is(Trait::Submits) {
         "before_submit()?;"
@@ -63,7 +63,7 @@ fn stub(entry: &Entry) -> String {
             let mut pending = Pending::begin(calls::{name})?;
             let request = pending.request();
             {encode}
-            pending.complete({wait}, &mut |results| {{ {decode} Ok(()) }})?;
+            let site = pending.complete({wait}, &mut |results| {{ {decode} Ok(()) }})?;
             {forget} {deliver} Ok(())
         }}"
     )
@@ -97,11 +97,21 @@ fn encode(entry: &Entry, param: &Param) -> String {
         format!("if let Some(it) = request.present({value}) {{ {put}(it, request)?; }}")
     };
     match (param.mode, entry.is_internal()) {
+        (Mode::Value, _) if param.type_name == "Device" => format!("request.device({name})?;"),
+        // The channel's own calls are given host memory only once it has been made ready.
+        (Mode::Value, true) if param.type_name == "DevicePtr" => {
+            format!("request.device_address({name})?;")
+        }
+        (Mode::Value, false) if param.type_name == "DevicePtr" => {
+            format!("request.address({name})?;")
+        }
         (Mode::Value, _) => format!("{put}(&{name}, request)?;"),
         (Mode::Str, _) => format!("request.string({name});"),
         (Mode::New, _) if entry.is(Trait::Defer) => optional(&format!("Some(&{name})")),
-        (Mode::New, true) => format!("{put}(&{name}_id, request)?;"),
-        (Mode::New, false) => optional(&format!("(!{name}.is_null()).then_some(&{name}_id)")),
+        (Mode::New, true) => format!("request.newborn({name}_id);"),
+        (Mode::New, false) => format!(
+            "if request.present({name}.require().ok()).is_some() {{ request.newborn({name}_id); }}"
+        ),
         (Mode::In | Mode::InOut, true) => format!("{put}({name}, request)?;"),
         (Mode::In, false) => optional(name),
         (Mode::InOut, false) => optional(&format!("{name}.get().ok().as_ref()")),

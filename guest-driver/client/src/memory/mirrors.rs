@@ -1,0 +1,222 @@
+//! The mirrors that devices may be using, and when each is brought up to date.
+//!
+//! Before work is queued, the bytes that the program has changed go to the workers; after a wait,
+//! those that the devices have changed come back.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use margay_abi::{Context, Result, Stream};
+use parking_lot::Mutex;
+
+use super::Mirror;
+use super::mirror::{pull, push};
+use super::replica::Part;
+use crate::session::Session;
+use crate::thread;
+
+/// Part of a mirror that queued copies or graphs may still read or write.
+struct InFlight {
+    mirror: Arc<Mirror>,
+    part: Range<u64>,
+    stream: Stream,
+    context: Context,
+    /// When work on it was last queued.
+    time: u64,
+}
+
+/// The work that a wait has shown to be over.
+#[derive(Clone, Copy)]
+pub struct Settled {
+    /// Null for the whole context.
+    stream: Stream,
+    context: Context,
+    before: u64,
+}
+
+impl Settled {
+    pub const NOTHING: Self = Self {
+        stream: Stream::NULL,
+        context: Context::NULL,
+        before: 0,
+    };
+
+    fn covers(&self, work: &InFlight) -> bool {
+        // Each thread has its own per-thread stream, so that name proves nothing.
+        let same_stream = self.stream == work.stream && self.stream != Stream::PER_THREAD;
+        work.time < self.before
+            && self.context == work.context
+            && (self.stream.is_null() || same_stream)
+    }
+}
+
+#[derive(Default)]
+struct Watched {
+    /// Those that any kernel may touch.
+    mapped: Vec<Arc<Mirror>>,
+    in_flight: Vec<InFlight>,
+}
+
+impl Watched {
+    fn mapped_parts(&self) -> impl Iterator<Item = Part<'_>> + Clone {
+        (self.mapped.iter()).map(|mirror| (&**mirror, mirror.range().clone()))
+    }
+
+    fn parts(&self) -> impl Iterator<Item = Part<'_>> + Clone {
+        let in_flight = self.in_flight.iter();
+        (self.mapped_parts()).chain(in_flight.map(|work| (&*work.mirror, work.part.clone())))
+    }
+}
+
+/// The mirrors that the device may be using. Most programs have none, and pay one load for that.
+#[derive(Default)]
+pub struct Mirrors {
+    any: AtomicBool,
+    clock: AtomicU64,
+    watched: Mutex<Watched>,
+}
+
+impl Mirrors {
+    fn change<T>(&self, change: impl FnOnce(&mut Watched) -> T) -> T {
+        let mut watched = self.watched.lock();
+        let result = change(&mut watched);
+        self.any
+            .store(watched.parts().next().is_some(), Ordering::Release);
+        result
+    }
+
+    /// Whether the device is using no mirror.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        !self.any.load(Ordering::Acquire)
+    }
+
+    /// Notes that any kernel may touch a mirror from now on.
+    pub fn map(&self, session: &'static Session, mirror: &Arc<Mirror>) -> Result {
+        self.change(|watched| {
+            if !watched
+                .mapped
+                .iter()
+                .any(|mapped| Arc::ptr_eq(mapped, mirror))
+            {
+                watched.mapped.push(Arc::clone(mirror));
+            }
+        });
+        push(session, [(&**mirror, mirror.range().clone())].into_iter())
+    }
+
+    /// Notes that the device can no longer touch a mirror.
+    pub fn forget(&self, mirror: &Arc<Mirror>) {
+        self.change(|watched| {
+            watched.mapped.retain(|mapped| !Arc::ptr_eq(mapped, mirror));
+            watched
+                .in_flight
+                .retain(|work| !Arc::ptr_eq(&work.mirror, mirror));
+        });
+    }
+
+    #[inline]
+    pub fn before_submit(&self, session: &'static Session) -> Result {
+        if self.is_idle() {
+            return Ok(());
+        }
+        push(session, self.watched.lock().mapped_parts())
+    }
+
+    /// Runs `submit`, which queues work on `stream` that uses these parts of mirrors.
+    #[inline]
+    pub fn submit_using<'a>(
+        &self,
+        session: &'static Session,
+        stream: Stream,
+        parts: impl Iterator<Item = (&'a Arc<Mirror>, Range<u64>)> + Clone,
+        submit: impl FnOnce() -> Result,
+    ) -> Result {
+        self.before_submit(session)?;
+        for (mirror, part) in parts.clone() {
+            push(session, [(&**mirror, part.clone())].into_iter())?;
+            self.note(mirror, part, stream, u64::MAX);
+        }
+        let outcome = submit();
+        // Only a wait that begins from here on proves the work to be over.
+        parts.for_each(|(mirror, part)| {
+            self.note(
+                mirror,
+                part,
+                stream,
+                self.clock.fetch_add(1, Ordering::SeqCst),
+            )
+        });
+        outcome
+    }
+
+    fn note(&self, mirror: &Arc<Mirror>, part: Range<u64>, stream: Stream, time: u64) {
+        let (stream, context) = (stream.or(Stream::LEGACY), thread::context());
+        let is_same = |work: &&mut InFlight| {
+            Arc::ptr_eq(&work.mirror, mirror) && (work.stream, work.context) == (stream, context)
+        };
+        self.change(|watched| match watched.in_flight.iter_mut().find(is_same) {
+            Some(work) => {
+                (work.part, work.time) = (
+                    work.part.start.min(part.start)..work.part.end.max(part.end),
+                    time,
+                )
+            }
+            None => watched.in_flight.push(InFlight {
+                mirror: Arc::clone(mirror),
+                part,
+                stream,
+                context,
+                time,
+            }),
+        });
+    }
+
+    /// Whether queued work may be using the same bytes of the program's through another mirror.
+    pub fn has_rival(&self, mirror: &Arc<Mirror>) -> bool {
+        let Range { start, end } = *mirror.range();
+        let is_rival = |work: &InFlight| {
+            !Arc::ptr_eq(&work.mirror, mirror) && work.part.start < end && start < work.part.end
+        };
+        self.watched.lock().in_flight.iter().any(is_rival)
+    }
+
+    /// What a wait for `stream` that begins now will settle.
+    #[inline]
+    pub fn settling_stream(&self, stream: Stream) -> Settled {
+        Settled {
+            stream: stream.or(Stream::LEGACY),
+            ..self.settling_context(thread::context())
+        }
+    }
+
+    /// What a wait for `context` that begins now will settle.
+    #[inline]
+    pub fn settling_context(&self, context: Context) -> Settled {
+        Settled {
+            stream: Stream::NULL,
+            context,
+            before: self.clock.load(Ordering::SeqCst),
+        }
+    }
+
+    /// Brings back all that the device has written so far: events can make one stream's wait cover
+    /// any other's work.
+    #[inline]
+    pub fn after_wait(&self, session: &'static Session, settled: Settled) -> Result {
+        if self.is_idle() {
+            return Ok(());
+        }
+        self.change(|watched| {
+            pull(session, watched.parts())?;
+            watched.in_flight.retain(|work| !settled.covers(work));
+            Ok(())
+        })
+    }
+
+    /// Lets the work behind a host function see what it wrote.
+    pub fn after_callback(&self, session: &'static Session) -> Result {
+        push(session, self.watched.lock().parts())
+    }
+}
