@@ -4,9 +4,12 @@ mod attach;
 mod backend;
 mod bench;
 mod cc;
+mod keys;
+mod listen;
 mod logger;
 mod node;
 mod node_args;
+mod relay;
 mod run;
 mod signals;
 mod size;
@@ -35,6 +38,8 @@ enum Command {
     Backend(backend::Args),
     /// Lend this host's GPUs, with quotas and shares
     Node(node::Args),
+    /// Make a cluster's credentials, or add to them
+    Keys(keys::Args),
     /// Print what to add to a VM's definition
     Attach(attach::Args),
     /// Measure what Margay adds to the same work on the driver alone
@@ -43,6 +48,8 @@ enum Command {
     GuestAgent,
     #[command(hide = true)]
     Worker(worker::Args),
+    #[command(hide = true)]
+    Relay(relay::Args),
 }
 
 fn main() -> ExitCode {
@@ -52,6 +59,8 @@ fn main() -> ExitCode {
         Command::Cc(args) => cc::run(&args),
         Command::Backend(args) => backend::run(&args),
         Command::Node(args) => node::run(&args),
+        Command::Keys(args) => keys::run(&args),
+        Command::Relay(args) => relay::run(args),
         Command::Attach(args) => attach::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::GuestAgent => vm::agent(),

@@ -11,6 +11,7 @@ use margay_node::{
 };
 use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
 
+use crate::listen::ListenArgs;
 use crate::node_args::{ConfigArgs, socket_from_environment};
 use crate::signals;
 
@@ -32,6 +33,8 @@ pub struct Args {
     client_limit: Option<ClientCount>,
     #[command(flatten)]
     config: ConfigArgs,
+    #[command(flatten)]
+    remote: ListenArgs,
 }
 
 impl Args {
@@ -59,7 +62,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let config = args.load()?;
     let settings = config.node.clone();
     let node = Node::start(Installation::current()?, config)?;
-    let _service = serve(&node, settings.socket)?;
+    let _service = serve(&node, settings.socket.clone())?;
+    args.remote.start(&node, &settings)?;
     signals.read_exact(&mut [0])?;
     Ok(ExitCode::SUCCESS)
 }

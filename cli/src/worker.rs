@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -37,13 +37,7 @@ pub fn run(
         ..
     }: Args,
 ) -> Result<ExitCode> {
-    let (control, supervision) = (
-        io::stdin().as_fd().try_clone_to_owned()?,
-        io::stdout().as_fd().try_clone_to_owned()?,
-    );
-    // A driver that writes to a descriptor itself then writes to the log.
-    dup2_stdin(File::open("/dev/null")?)?;
-    dup2_stdout(io::stderr())?;
+    let (control, supervision) = take_sockets()?;
     if let Some(exchange) = exchange {
         margay_worker::serve(
             &Config {
@@ -63,4 +57,16 @@ pub fn run(
         Err(error) => writeln!(io::stderr(), "{error}").map(|()| ExitCode::FAILURE),
     }
     .map_err(Into::into)
+}
+
+/// Moves the control and supervision sockets off standard input and output.
+pub fn take_sockets() -> io::Result<(OwnedFd, OwnedFd)> {
+    let (control, supervision) = (
+        io::stdin().as_fd().try_clone_to_owned()?,
+        io::stdout().as_fd().try_clone_to_owned()?,
+    );
+    // A driver that writes to a descriptor itself then writes to the log.
+    dup2_stdin(File::open("/dev/null")?)?;
+    dup2_stdout(io::stderr())?;
+    Ok((control, supervision))
 }

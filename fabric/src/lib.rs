@@ -6,11 +6,29 @@
 //!
 //! To its client a relay is a worker, and to its worker a gateway is a client.
 
+mod dial;
+mod frame;
+mod gateway;
+pub mod keys;
+mod line;
 pub mod link;
+mod listener;
+mod mailbox;
 pub mod memory;
+mod opening;
+mod proxy;
 pub mod regions;
+mod relay;
+mod setup;
 mod spec;
 mod tuning;
 
-pub use spec::{BadRemote, DEFAULT_PORT, NodeAddress, RemoteSpec, Transport};
+pub use dial::{Unreachable, survey};
+pub use keys::Keys;
+pub use listener::{ListenAddress, ListenError, listen};
+pub use opening::{RemoteDevice, TenantId};
+pub use proxy::Proxy;
+pub use relay::{RelayOptions, serve as serve_relay};
+pub use setup::Setup;
+pub use spec::{BadRemote, DEFAULT_PORT, Loan, NodeAddress, RemoteSpec, Transport};
 pub use tuning::{BadTuning, Tuning};

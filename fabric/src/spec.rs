@@ -5,6 +5,7 @@ use std::net::Ipv6Addr;
 use std::str::FromStr;
 
 use margay_abi::{Uuid, visible_devices};
+use margay_node::Share;
 
 /// The TCP port on which a node listens unless it is told another.
 pub const DEFAULT_PORT: u16 = 7451;
@@ -59,7 +60,8 @@ pub(crate) fn host_and_port(text: &str) -> Option<(String, u16)> {
     } else {
         let (host, rest) = text.split_at(text.find(':').unwrap_or(text.len()));
         let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
-        let is_name = !host.is_empty() && host.chars().all(is_allowed);
+        // A bare number would be taken for an IPv4 address.
+        let is_name = !host.chars().all(|c| c.is_ascii_digit()) && host.chars().all(is_allowed);
         (is_name.then(|| host.to_ascii_lowercase())?, rest)
     };
     let port = match rest {
@@ -143,6 +145,39 @@ impl FromStr for RemoteSpec {
 impl fmt::Display for RemoteSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.node, self.device)
+    }
+}
+
+/// A GPU that a client asks its node for, with limits that can only lower the node's own:
+/// `GPU-UUID[,memory=SIZE][,weight=N]`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Loan {
+    /// The GPU.
+    pub uuid: Uuid,
+    /// The tenant's part of it.
+    pub share: Share,
+}
+
+impl From<Uuid> for Loan {
+    fn from(uuid: Uuid) -> Self {
+        let share = Share::default();
+        Self { uuid, share }
+    }
+}
+
+impl FromStr for Loan {
+    type Err = Box<dyn std::error::Error + Send + Sync>;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (uuid, share) = Share::split(text)?;
+        let uuid = uuid.parse()?;
+        Ok(Self { uuid, share })
+    }
+}
+
+impl fmt::Display for Loan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.uuid, self.share)
     }
 }
 

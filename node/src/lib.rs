@@ -28,7 +28,7 @@ pub use node::Node;
 pub use service::{Service, ServiceError};
 pub use spec::{BadOption, BadSpec, GpuOption, GpuSpec, Share};
 pub use tenant::Tenant;
-pub use text::inert;
+pub use text::{Throttle, inert};
 pub use worker::Worker;
 
 /// A new folder in `parent` that only this user can enter, removed on drop.

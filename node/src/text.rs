@@ -28,7 +28,7 @@ pub(crate) fn is_name(text: &str) -> bool {
 
 /// Bounds the lines that one source adds to the log. `MARGAY_LOG=debug` lifts the bound.
 #[derive(Debug)]
-pub(crate) struct Throttle {
+pub struct Throttle {
     allowance: u32,
     earned_at: Instant,
     dropped: u64,

@@ -43,14 +43,8 @@ impl Patience {
         if ready() {
             return true;
         }
-        if self.skips > 0 {
-            self.skips -= 1;
+        let Some(limit) = self.limit() else {
             return false;
-        }
-        let limit = if self.budget < SHORTEST {
-            LONGEST
-        } else {
-            self.budget
         };
         let mut started = None;
         loop {
@@ -66,6 +60,43 @@ impl Patience {
                 return false;
             }
         }
+    }
+
+    /// As [`poll`](Self::poll), for a `ready` that makes a system call anyway: other threads get
+    /// this core before each look.
+    pub fn poll_yielding(&mut self, mut ready: impl FnMut() -> bool) -> bool {
+        let Some(limit) = self.limit() else {
+            return ready();
+        };
+        let started = Instant::now();
+        loop {
+            std::thread::yield_now();
+            // A thread that keeps the core for its whole turn would have given way to a sleeper.
+            let is_late = started.elapsed() >= limit;
+            let is_ready = ready();
+            if is_late {
+                self.lose();
+                return is_ready;
+            }
+            if is_ready {
+                *self = Self::default();
+                return true;
+            }
+        }
+    }
+
+    /// How long to poll this time, if at all.
+    #[inline]
+    fn limit(&mut self) -> Option<Duration> {
+        if self.skips > 0 {
+            self.skips -= 1;
+            return None;
+        }
+        Some(if self.budget < SHORTEST {
+            LONGEST
+        } else {
+            self.budget
+        })
     }
 
     fn lose(&mut self) {

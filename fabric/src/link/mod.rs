@@ -1,18 +1,32 @@
 //! What joins a relay to its gateway: an ordered stream for frames, and a way to move bulk data.
 //!
-//! A transport supplies two functions, which [`connect`] and [`accept`] call once both ends have
+//! A transport supplies two functions, which `connect` and `accept` call once both ends have
 //! authenticated. They agree on whatever they need over the [`Setup`] connection.
 
 mod moves;
+mod tcp;
+mod wire;
 
 use std::io;
+use std::sync::Arc;
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use margay_wire::codec::Malformed;
 pub use moves::{Job, Moves, Piece};
-use rustix::event::PollFd;
+use rustix::event::{PollFd, Timespec, poll};
+pub(crate) use tcp::TcpTerms;
+pub use wire::Wire;
 
+use crate::keys::{Keys, Name};
+use crate::line::Line;
 use crate::memory::Span;
+use crate::opening::Channel;
+use crate::relay::ClientMemory;
+use crate::{Setup, Transport, Tuning};
+
+/// An end that is silent for this long is taken to be gone. It leaves two seconds to act on that.
+pub const SILENCE_LIMIT: Duration = Duration::from_secs(8);
 
 /// Why a link cannot be made, or is over.
 #[derive(Debug, thiserror::Error)]
@@ -107,4 +121,66 @@ pub struct GatewayEnd {
     pub stream: Box<dyn Stream>,
     /// Moves bulk data.
     pub carrier: Box<dyn Carrier>,
+}
+
+/// Makes the client's end of the link that a node has just agreed to.
+pub(crate) fn connect(
+    mut setup: Setup,
+    channel: &Channel,
+    keys: &Keys,
+    memory: &Arc<ClientMemory>,
+) -> Result<(Line, Box<dyn Exposure>), LinkError> {
+    let (end, lifeline) = match channel.transport {
+        Transport::Tcp => (tcp::connect(setup, keys, channel.tuning, memory)?, None),
+        Transport::Rdma => {
+            let end = rdma::connect(&mut setup, channel.tuning);
+            (setup.or_refuse(end)?, Some(setup.into_socket()))
+        }
+    };
+    Ok((Line::new(end.stream, lifeline), end.exposure))
+}
+
+/// Makes the node's end of a link.
+pub(crate) fn accept(
+    mut setup: Setup,
+    channel: &Channel,
+    client: &Name,
+    terms: &TcpTerms,
+) -> Result<(Line, Box<dyn Carrier>), LinkError> {
+    let (end, lifeline) = match channel.transport {
+        Transport::Tcp => (tcp::accept(setup, client, channel.tuning, terms)?, None),
+        Transport::Rdma => {
+            let end = rdma::accept(&mut setup, channel.tuning);
+            (setup.or_refuse(end)?, Some(setup.into_socket()))
+        }
+    };
+    Ok((Line::new(end.stream, lifeline), end.carrier))
+}
+
+/// Sleeps until a descriptor is ready, `limit` has passed, or a signal comes.
+pub(crate) fn sleep_on(watched: &mut [PollFd<'_>], limit: Option<Duration>) -> io::Result<()> {
+    let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
+    match poll(watched, limit.as_ref()) {
+        Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+/// What stands for the RDMA link in a build without it.
+mod rdma {
+    use super::{GatewayEnd, LinkError, RelayEnd, Setup, Tuning};
+
+    fn absent(host: &str) -> LinkError {
+        LinkError::Failed(format!(
+            "Margay on the {host} was built without RDMA: use tcp://"
+        ))
+    }
+
+    pub fn connect(_: &mut Setup, _: Tuning) -> Result<RelayEnd, LinkError> {
+        Err(absent("client's host"))
+    }
+
+    pub fn accept(_: &mut Setup, _: Tuning) -> Result<GatewayEnd, LinkError> {
+        Err(absent("node"))
+    }
 }

@@ -11,7 +11,7 @@ use crate::command::{Header, MAX_MESSAGE_LEN, ReplyHeader};
 /// A view of a queue's unfinished commands, for the threads that serve the client's other queues.
 #[derive(Clone, Debug)]
 pub struct Backlog {
-    memory: QueueMemory,
+    pub(super) memory: QueueMemory,
     finished: Arc<AtomicU64>,
 }
 
@@ -24,7 +24,7 @@ impl Backlog {
 
     /// The position after the newest command, given that of one which is not after it.
     #[inline]
-    fn published(&self, from: Position) -> Position {
+    pub(super) fn published(&self, from: Position) -> Position {
         // Pairs with the release in `Producer::push`.
         let index = self
             .memory
@@ -35,7 +35,7 @@ impl Backlog {
 
     /// The header of the command at `position`, and the offset and length of its arguments.
     #[inline]
-    fn command(&self, position: Position) -> Result<(Header, usize, usize), Malformed> {
+    pub(super) fn command(&self, position: Position) -> Result<(Header, usize, usize), Malformed> {
         let Descriptor {
             offset, len, flags, ..
         } = self.memory.read(layout::descriptor(position));
@@ -91,8 +91,8 @@ pub enum Rest {
 /// The worker's end of a queue.
 #[derive(Debug)]
 pub struct Consumer {
-    backlog: Backlog,
-    next: Position,
+    pub(super) backlog: Backlog,
+    pub(super) next: Position,
     /// The position after the newest command seen.
     published: Position,
     /// Where the next command most likely starts.

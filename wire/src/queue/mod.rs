@@ -9,6 +9,7 @@ mod consumer;
 mod layout;
 mod memory;
 mod producer;
+mod read_ahead;
 #[cfg(test)]
 mod tests;
 
@@ -16,6 +17,7 @@ pub use consumer::{Backlog, Consumer, Rest};
 pub use layout::{MAX_FRAGMENT_LEN, MAX_REPLY_PART_LEN, QUEUE_LEN};
 pub use memory::QueueMemory;
 pub use producer::Producer;
+pub use read_ahead::ReadAhead;
 
 /// How many commands a queue has carried before this one. The rings hold its low 16 bits.
 pub type Position = u64;

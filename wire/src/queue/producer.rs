@@ -135,6 +135,13 @@ impl Producer {
         self.finished = self.finished.max(self.next.saturating_sub(unfinished));
     }
 
+    /// How many commands the worker has finished.
+    #[inline]
+    pub fn finished(&mut self) -> Position {
+        self.refresh();
+        self.finished
+    }
+
     /// Whether the worker has finished the command at `position`.
     #[inline]
     pub fn is_finished(&mut self, position: Position) -> bool {
