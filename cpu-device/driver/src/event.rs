@@ -8,11 +8,10 @@ use margay_abi::flags::event::{DISABLE_TIMING, INTERPROCESS};
 use margay_abi::{self as abi, HostPtr, Result, Status};
 use parking_lot::Mutex;
 
-use crate::check::{ensure, given};
+use crate::check::{ensure, given, valid};
 use crate::context::Context;
 use crate::graph::capture::CapturedPoint;
-use crate::memory::mapping::Mapping;
-use crate::memory::shared::{Purpose, SharedFile, Ticket};
+use crate::memory::segment::{Contents, Segment, Ticket};
 use crate::queue::{Marker, Queue};
 use crate::registry::{Registry, new_handle};
 use crate::stream::Stream;
@@ -43,22 +42,20 @@ enum Latest {
 impl Event {
     /// Makes an event with `CU_EVENT_` flags.
     pub fn create(context: Arc<Context>, flags: u32) -> Result<abi::Event> {
-        let new_file = || SharedFile::new(Purpose::Event, size_of::<Counters>(), context.device);
-        let file = (flags & INTERPROCESS != 0).then(new_file).transpose()?;
-        Self::add(context, flags, file)
+        let new = || Segment::new(Contents::Event, size_of::<Counters>(), context.device);
+        let segment = (flags & INTERPROCESS != 0).then(new).transpose()?;
+        Self::add(context, flags, segment)
     }
 
     /// Opens another process's event.
     pub fn open(context: Arc<Context>, ticket: &Ticket) -> Result<abi::Event> {
-        Self::add(
-            context,
-            INTERPROCESS | DISABLE_TIMING,
-            Some(SharedFile::redeem(ticket, Purpose::Event)?),
-        )
+        let segment = Segment::redeem(ticket, Contents::Event)?;
+        valid(segment.memory().len() >= size_of::<Counters>())?;
+        Self::add(context, INTERPROCESS | DISABLE_TIMING, Some(segment))
     }
 
-    fn add(context: Arc<Context>, flags: u32, file: Option<SharedFile>) -> Result<abi::Event> {
-        let (handle, shared) = (new_handle(), file.map(SharedRecords::new).transpose()?);
+    fn add(context: Arc<Context>, flags: u32, segment: Option<Segment>) -> Result<abi::Event> {
+        let (handle, shared) = (new_handle(), segment.map(SharedRecords).map(Arc::new));
         EVENTS.insert(
             handle,
             Self {
@@ -74,7 +71,7 @@ impl Event {
 
     /// What another process opens it with.
     pub fn ticket(&self) -> Result<Ticket> {
-        Ok(given(self.shared.as_ref())?.file.ticket(0))
+        Ok(given(self.shared.as_ref())?.0.ticket(0))
     }
 
     /// Moves the event to the end of a stream.
@@ -153,22 +150,12 @@ struct Counters {
     finished: [AtomicU64; 4095],
 }
 
-struct SharedRecords {
-    file: SharedFile,
-    memory: Mapping,
-}
+struct SharedRecords(Segment);
 
 impl SharedRecords {
-    fn new(file: SharedFile) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self {
-            memory: file.map(0, size_of::<Counters>(), None)?,
-            file,
-        }))
-    }
-
     fn counters(&self) -> &Counters {
         // SAFETY: the mapping is aligned and large enough, and any bytes are valid atomics.
-        unsafe { &*HostPtr::at(self.memory.start()).cast() }
+        unsafe { &*HostPtr::at(self.0.memory().start()).cast() }
     }
 
     fn slot(&self, number: u64) -> &AtomicU64 {

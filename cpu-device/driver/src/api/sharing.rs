@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 
 use crate::check::{convert, ensure, given, known_flags, valid};
 use crate::memory::pool::{self, POOLS, Pool};
-use crate::memory::shared::{Purpose, SharedFile, Ticket, Token};
+use crate::memory::segment::{Contents, Segment, Ticket};
+use crate::memory::shared::{SharedFile, Token};
 use crate::memory::space::{self, Block, Kind};
 use crate::memory::virtual_memory::{ALLOCATIONS, Physical};
 use crate::{caller, context, event};
@@ -21,25 +22,24 @@ pub fn cuIpcGetMemHandle(handle: Out<IpcMemHandle>, address: DevicePtr) -> Resul
     context::current()?;
     handle.require()?;
     let block = given(space::find(address))?;
-    let Kind::Allocated(file) = &block.kind else {
+    let Kind::Allocated(segment) = &block.kind else {
         return Err(Status::INVALID_VALUE);
     };
-    let mut file = file.lock();
-    let file = match &mut *file {
-        Some(file) => file,
-        unshared => unshared.insert(move_to_file(&block)?),
+    let mut segment = segment.lock();
+    let segment = match &mut *segment {
+        Some(segment) => segment,
+        unshared => unshared.insert(move_to_segment(&block)?),
     };
-    handle.set(cast(file.ticket(block.len)))
+    handle.set(cast(segment.ticket(block.len)))
 }
 
-/// Allocations start out private, which is faster and costs no descriptor.
-fn move_to_file(block: &Arc<Block>) -> Result<SharedFile> {
-    let file = SharedFile::new(Purpose::Allocation, block.reach, block.device)?;
-    let shared = file.map(0, block.reach, None)?;
+/// Allocations start out private, which is faster and costs no segment.
+fn move_to_segment(block: &Arc<Block>) -> Result<Segment> {
+    let segment = Segment::new(Contents::Allocation, block.reach, block.device)?;
     // A write during the move would be lost.
     context::drain_all();
-    given(block.mapping.as_ref())?.move_to(&shared)?;
-    Ok(file)
+    given(block.mapping.as_ref())?.move_to(segment.memory())?;
+    Ok(segment)
 }
 
 pub fn cuIpcOpenMemHandle_v2(address: Out<DevicePtr>, handle: IpcMemHandle, flags: u32) -> Result {
@@ -52,13 +52,13 @@ pub fn cuIpcOpenMemHandle_v2(address: Out<DevicePtr>, handle: IpcMemHandle, flag
         *count += 1;
         return address.set(*start);
     }
-    let (file, len) = (
-        SharedFile::redeem(&ticket, Purpose::Allocation)?,
+    let (segment, len) = (
+        Segment::redeem(&ticket, Contents::Allocation)?,
         convert(ticket.len)?,
     );
-    let device = file.device().unwrap_or(context.device);
+    let device = segment.device().unwrap_or(context.device);
     let block = Block::of(
-        file.map(0, len, None)?,
+        segment.into_memory(),
         len,
         Kind::Imported(ticket.token),
         device,

@@ -89,6 +89,19 @@ impl Mapping {
         Self::new(start, len, charge)
     }
 
+    /// Takes over whole pages.
+    ///
+    /// # Safety
+    ///
+    /// They must be mapped for reading and writing, and nothing else may unmap them.
+    pub unsafe fn adopt(start: *mut c_void, len: usize) -> Self {
+        Self {
+            start: HostPtr::new(start).address(),
+            len,
+            _charge: None,
+        }
+    }
+
     fn new(start: Result<*mut c_void, Errno>, len: usize, charge: Option<Charge>) -> Result<Self> {
         let start = HostPtr::new(start.or(Err(Status::OUT_OF_MEMORY))?).address();
         Ok(Self {

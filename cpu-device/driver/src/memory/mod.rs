@@ -10,6 +10,7 @@ pub mod heap;
 pub mod hints;
 pub mod mapping;
 pub mod pool;
+pub mod segment;
 pub mod shared;
 pub mod space;
 pub mod virtual_memory;

@@ -1,8 +1,7 @@
 //! Memory that other processes can map: a memory file with a header that says what it is.
 
-use std::fs::{self, File};
-use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
-use std::os::unix::ffi::OsStrExt;
+use std::fs::File;
+use std::os::fd::{FromRawFd, IntoRawFd};
 use std::os::unix::fs::FileExt;
 
 use margay_abi::{Pod, Result, Status, Uuid, Zeroable};
@@ -10,7 +9,7 @@ use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::mapping::Mapping;
-use crate::check::{convert, ensure, given, valid};
+use crate::check::{convert, given, valid};
 use crate::device::{self, Device};
 
 /// The name of every file. It ends with the version of their format.
@@ -24,10 +23,6 @@ pub type Token = [u8; 16];
 /// What a file's memory is for.
 #[derive(Clone, Copy)]
 pub enum Purpose {
-    /// An allocation behind a legacy IPC handle.
-    Allocation = 1,
-    /// The state of an interprocess event.
-    Event = 2,
     /// Physical memory for the virtual memory API.
     Physical = 3,
     /// The allocations of a pool.
@@ -41,19 +36,6 @@ struct Header {
     purpose: u64,
     token: Token,
     device: Uuid,
-}
-
-/// The contents of a legacy IPC handle: where another process finds a file, and proof that it may.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Ticket {
-    /// The file's secret.
-    pub token: Token,
-    /// The length of what it names.
-    pub len: u64,
-    process: u32,
-    descriptor: i32,
-    unused: [u8; 32],
 }
 
 /// An open file. It can grow but not shrink, so no process can take mapped pages from another.
@@ -103,27 +85,6 @@ impl SharedFile {
         ))
     }
 
-    /// Opens the file that a ticket from another process names.
-    pub fn redeem(ticket: &Ticket, purpose: Purpose) -> Result<Self> {
-        let path = format!("/proc/{}/fd/{}", ticket.process, ticket.descriptor);
-        // Merely opening some other kind of file could block, or have effects.
-        let target = given(fs::read_link(&path).ok())?;
-        valid(
-            target
-                .as_os_str()
-                .as_bytes()
-                .starts_with(format!("/memfd:{NAME}").as_bytes()),
-        )?;
-        let file = given(File::options().read(true).write(true).open(path).ok())?;
-        let shared =
-            given(Self::recognize(file, purpose).filter(|shared| shared.token() == ticket.token))?;
-        ensure(
-            ticket.process != std::process::id(),
-            Status::INVALID_CONTEXT,
-        )?;
-        Ok(shared)
-    }
-
     fn recognize(file: File, purpose: Purpose) -> Option<Self> {
         rustix::fs::fcntl_get_seals(&file)
             .ok()
@@ -142,18 +103,6 @@ impl SharedFile {
             .try_clone()
             .or(Err(Status::OPERATING_SYSTEM))?
             .into_raw_fd())
-    }
-
-    /// A ticket for `len` bytes, good while this value lives.
-    pub fn ticket(&self, len: usize) -> Ticket {
-        let (process, descriptor) = (std::process::id(), self.file.as_raw_fd());
-        Ticket {
-            token: self.token(),
-            len: len as u64,
-            process,
-            descriptor,
-            unused: [0; 32],
-        }
     }
 
     /// Its secret.

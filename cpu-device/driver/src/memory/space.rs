@@ -12,7 +12,8 @@ use super::access::AccessTable;
 use super::hints::Hints;
 use super::mapping::Mapping;
 use super::pool::Membership;
-use super::shared::{SharedFile, Token};
+use super::segment::Segment;
+use super::shared::Token;
 use super::virtual_memory::View;
 use crate::check::{given, valid};
 use crate::context::Context;
@@ -34,7 +35,7 @@ pub struct Owner {
 /// How a block came to be.
 pub enum Kind {
     /// `cuMemAlloc`, with the file that holds it once it has been exported.
-    Allocated(Mutex<Option<SharedFile>>),
+    Allocated(Mutex<Option<Segment>>),
     /// `cuIpcOpenMemHandle`.
     Imported(Token),
     /// A pool's allocation.
