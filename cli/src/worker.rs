@@ -38,6 +38,7 @@ pub fn run(
     }: Args,
 ) -> Result<ExitCode> {
     let (control, supervision) = take_sockets()?;
+    margay_sandbox::enter()?;
     if let Some(exchange) = exchange {
         margay_worker::serve(
             &Config {

@@ -12,10 +12,9 @@ use tempfile::TempDir;
 use crate::account::{Account, Member};
 use crate::admission::{self, Grant};
 use crate::launcher::Launcher;
+use crate::quarters::Quarters;
 use crate::text::Throttle;
-use crate::{
-    Applicant, ClientCount, Config, Gpu, Installation, NodeError, Refusal, keeper, private_folder,
-};
+use crate::{Applicant, ClientCount, Config, Gpu, Installation, NodeError, Refusal, keeper};
 
 /// The most VMs, runs and remote connections at once.
 pub const MAX_TENANCIES: usize = 4096;
@@ -74,7 +73,7 @@ impl Authority {
         applicant: Applicant,
         user: Option<u32>,
     ) -> Result<Arc<Tenancy>, Refusal> {
-        let exchange = private_folder(&std::env::temp_dir())?;
+        let quarters = Quarters::new(self.launcher.policy.as_ref())?;
         let state = &mut *self.state.lock();
         let grant = admission::grant(&state.config, &self.launcher.gpus, &applicant, user)?;
         let tenancies = state
@@ -97,7 +96,7 @@ impl Authority {
             applicant,
             user,
             gpus,
-            exchange,
+            quarters,
         }))
     }
 }
@@ -111,8 +110,7 @@ pub struct Tenancy {
     user: Option<u32>,
     /// Its GPUs when it was admitted.
     pub gpus: Vec<Gpu>,
-    /// Where its workers leave IPC handles for each other, each in a folder of its own.
-    exchange: TempDir,
+    quarters: Quarters,
 }
 
 impl Tenancy {
@@ -122,7 +120,7 @@ impl Tenancy {
         control: Socket,
     ) -> Result<(u32, OwnedFd, Socket), Refusal> {
         let launcher = &self.authority.launcher;
-        let folder = private_folder(self.exchange.path())?;
+        let folder = self.quarters.new_folder()?;
         let mut state = self.authority.state.lock();
         let (slot, grant) = self.take_slot(&mut state)?;
         let settings = state.config.node.clone();
@@ -133,10 +131,8 @@ impl Tenancy {
             folder,
         };
         let mut command = launcher.command(&settings);
-        command.arg("--exchange").arg(seat.folder.path());
-        for gpu in self.authority.gpus_of(&grant) {
-            command.arg("--device").arg(gpu.uuid.to_string());
-        }
+        let gpus = self.authority.gpus_of(&grant);
+        self.quarters.house(&mut command, seat.folder.path(), &gpus);
         Ok(keeper::start(command, control, Some(seat))?)
     }
 

@@ -3,8 +3,10 @@
 use std::io;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 
 use margay_abi::{Uuid, visible_devices};
+use margay_sandbox::{Enclosure, Policy};
 use margay_wire::codec::{Message, Reader};
 use margay_wire::messages::Machine;
 
@@ -40,6 +42,15 @@ pub enum NodeError {
     /// The node will not have the tenant.
     #[error(transparent)]
     Refused(#[from] Refusal),
+    /// The sandbox cannot be set up.
+    #[error(transparent)]
+    Sandbox(#[from] margay_sandbox::Error),
+    /// The driver works, but not confined; a worker said why.
+    #[error(
+        "the driver works only outside the workers' sandbox. If it needs more files, list them in \
+         MARGAY_SANDBOX_READ or MARGAY_SANDBOX_WRITE; --no-sandbox lifts all limits. Inside: {0}"
+    )]
+    Confined(String),
     /// A worker could not be started.
     #[error("cannot start a worker: {0}")]
     Spawn(#[from] io::Error),
@@ -107,6 +118,8 @@ pub(crate) struct Launcher {
     installation: Installation,
     driver: DriverChoice,
     pub gpus: Vec<Gpu>,
+    /// What confines workers, unless the operator turned that off.
+    pub policy: Option<Arc<Policy>>,
 }
 
 impl Launcher {
@@ -117,8 +130,10 @@ impl Launcher {
             installation,
             driver: DriverChoice::new(&specs)?,
             gpus: Vec::new(),
+            policy: None,
         };
-        let present = launcher.probe(settings)?;
+        launcher.policy = launcher.choose_policy(settings).map(Arc::new);
+        let present = launcher.try_driver(settings)?;
         for spec in specs {
             if let GpuSpec::Nvidia(wanted) = spec {
                 let Some(position) = find(&wanted, &present) else {
@@ -162,13 +177,43 @@ impl Launcher {
         command
     }
 
+    fn choose_policy(&self, settings: &Settings) -> Option<Policy> {
+        if !settings.sandbox || margay_sandbox::is_turned_off() {
+            return None;
+        }
+        let mut policy = match &self.driver {
+            DriverChoice::Nvidia => Policy::nvidia(),
+            DriverChoice::Cpu { .. } => Policy::cpu(&self.driver()),
+            DriverChoice::Library(path) => Policy::library(path),
+        };
+        for folder in settings.libraries.values() {
+            policy.libraries(folder);
+        }
+        Some(policy)
+    }
+
+    /// Starts the driver as a client's worker would, and tells its faults from the sandbox's.
+    fn try_driver(&self, settings: &Settings) -> Result<Vec<Gpu>, NodeError> {
+        let unconfined = || self.probe(&mut self.command(settings));
+        let Some(policy) = &self.policy else {
+            return unconfined();
+        };
+        let enclosure = Enclosure::new(Arc::clone(policy))?;
+        let confined = || {
+            let mut command = self.command(settings);
+            enclosure.prepare(&mut command, &[], None);
+            self.probe(&mut command)
+        };
+        confined().or_else(|_| {
+            // This also has NVIDIA's driver make its device nodes, if it has not been used yet.
+            unconfined()?;
+            confined().map_err(|error| NodeError::Confined(error.to_string()))
+        })
+    }
+
     /// Has a worker load the driver and say which devices it has.
-    fn probe(&self, settings: &Settings) -> Result<Vec<Gpu>, NodeError> {
-        let output = self
-            .command(settings)
-            .arg("--probe")
-            .stdin(Stdio::null())
-            .output()?;
+    fn probe(&self, worker: &mut Command) -> Result<Vec<Gpu>, NodeError> {
+        let output = worker.arg("--probe").stdin(Stdio::null()).output()?;
         match Machine::decode(&mut Reader::new(&output.stdout)) {
             Ok(machine) if output.status.success() => {
                 let devices = machine.devices.into_iter().enumerate();

@@ -13,6 +13,7 @@ mod keeper;
 mod launcher;
 mod node;
 mod protocol;
+mod quarters;
 mod service;
 mod spec;
 mod tenant;

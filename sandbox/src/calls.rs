@@ -61,7 +61,7 @@ const IGNORED: &[Sysno] = &[
     setpriority,
 ];
 
-const FCNTL_COMMANDS: [i32; 13] = [
+const FCNTL_COMMANDS: [i32; 14] = [
     libc::F_DUPFD,
     libc::F_DUPFD_CLOEXEC,
     libc::F_GETFD,
@@ -73,11 +73,15 @@ const FCNTL_COMMANDS: [i32; 13] = [
     libc::F_GETLK,
     libc::F_SETLK,
     libc::F_SETLKW,
+    libc::F_OFD_GETLK,
     libc::F_OFD_SETLK,
     libc::F_OFD_SETLKW,
 ];
 
-const PRCTL_OPTIONS: [i32; 6] = [
+const PR_GET_AUXV: i32 = 0x4155_5856;
+const PRCTL_OPTIONS: [i32; 8] = [
+    PR_GET_AUXV,
+    libc::PR_SET_PDEATHSIG,
     libc::PR_SET_NAME,
     libc::PR_GET_NAME,
     libc::PR_SET_TIMERSLACK,

@@ -47,9 +47,7 @@ extern "C" fn denied(_: c_int, info: &libc::siginfo_t, context: *mut c_void) {
     let mut line = Cursor::new([0; 160]);
     let _ = writeln!(
         line,
-        "margay: the sandbox denied {name} (system call {number}; arguments {first:#x}, \
-         {second:#x}) to worker {}",
-        std::process::id()
+        "margay: the sandbox denied {name} (system call {number}; arguments {first:#x}, {second:#x})"
     );
     let len = usize::try_from(line.position()).unwrap_or(0);
     let _ = rustix::io::write(io::stderr(), &line.get_ref()[..len]);

@@ -1,12 +1,14 @@
 //! The namespaces that one tenant's workers share, and nobody else.
 
+use std::env;
+use std::ffi::CStr;
 use std::fs::File;
 use std::io::{self, PipeReader, Write};
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
-use std::{env, ffi::CStr};
+use std::sync::Arc;
 
 use rustix::io::{Errno, FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::mount::{MountFlags, mount};
@@ -27,14 +29,13 @@ const JIT_CACHE_BYTES: u32 = 256 << 20;
 /// and its workers have ended; no process is needed to hold them.
 #[derive(Debug)]
 pub struct Enclosure {
-    policy: Policy,
-    identity: Identity,
+    policy: Arc<Policy>,
     namespaces: Vec<File>,
 }
 
 impl Enclosure {
     /// Makes fresh namespaces.
-    pub fn new(policy: Policy) -> Result<Self, Error> {
+    pub fn new(policy: Arc<Policy>) -> Result<Self, Error> {
         let (gate, mut opener) = io::pipe().step("make a pipe")?;
         let founder = Founder::start(&gate, policy.profile).step("make namespaces")?;
         identity::map_ids(founder.0).step("map users into its namespace")?;
@@ -43,20 +44,18 @@ impl Enclosure {
         let namespaces = namespaces.step("open its namespaces")?;
         opener.write_all(&[0]).step("write to a pipe")?;
         founder.finish().step("furnish its namespaces")?;
-        Ok(Self {
-            identity: Identity::choose(&policy.grants),
-            policy,
-            namespaces,
-        })
+        Ok(Self { policy, namespaces })
     }
 
     /// Arranges that `command`, which must call [`enter`](crate::enter), is confined here. Keep
     /// this value until it has been spawned.
     ///
-    /// It inherits no descriptor but the standard three and those that a later `pre_exec` lets
-    /// through. It may write in `folder` and read in its parent, which holds the folders of the
+    /// It gets the GPUs with these UUIDs, or all if there are none. It inherits no descriptor but
+    /// the standard three and those that a later `pre_exec` lets through.
+    ///
+    /// It may write in `folder` and read in its parent, which holds the folders of the
     /// tenant's other workers. Both may be given to `nobody`, so keep them inside a private folder.
-    pub fn prepare(&self, command: &mut Command, folder: Option<&Path>) {
+    pub fn prepare(&self, command: &mut Command, gpus: &[String], folder: Option<&Path>) {
         for (name, _) in env::vars_os() {
             if !self.policy.passes(&name) && command.get_envs().all(|(set, _)| set != name) {
                 command.env_remove(name);
@@ -68,11 +67,12 @@ impl Enclosure {
                 .env("CUDA_CACHE_MAXSIZE", JIT_CACHE_BYTES.to_string());
         }
         let namespaces = std::array::from_fn(|index| self.namespaces[index].as_raw_fd());
+        let grants = self.policy.grants(gpus);
         let plan = Plan {
             profile: self.policy.profile,
-            identity: self.identity,
+            identity: Identity::choose(&grants),
             namespaces,
-            grants: self.policy.grants.clone(),
+            grants,
             folder: folder.and_then(|folder| std::path::absolute(folder).ok()),
         };
         plan.send(command);

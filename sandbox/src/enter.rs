@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::chown;
 
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{self, Resource, Rlimit, setrlimit};
 use rustix::thread::move_into_link_name_space;
 
 use crate::enclosure::SHARED_FOLDER;
@@ -21,6 +21,8 @@ pub fn enter() -> Result<(), Error> {
     let Some(plan) = Plan::receive().transpose().step("read its plan")? else {
         return Ok(());
     };
+    // A change of user forgets it.
+    let death_signal = process::parent_process_death_signal().step("read its settings")?;
     for (fd, name) in plan.namespaces.into_iter().zip(NAMESPACES) {
         // SAFETY: the node passed this descriptor for this use alone.
         let namespace = unsafe { OwnedFd::from_raw_fd(fd) };
@@ -35,6 +37,7 @@ pub fn enter() -> Result<(), Error> {
     let layout = Layout::of(&grants(&plan))?;
     layout.become_root()?;
     plan.identity.assume().step("drop its privileges")?;
+    process::set_parent_process_death_signal(death_signal).step("restore its settings")?;
     // A core file would hold the guest's memory.
     let nothing = Rlimit {
         current: Some(0),

@@ -25,7 +25,7 @@ use std::fmt::Display;
 
 pub use enclosure::Enclosure;
 pub use enter::enter;
-pub use policy::{Policy, Settings};
+pub use policy::{Policy, is_turned_off};
 
 /// The step at which the sandbox could not be set up, and why.
 #[derive(Debug, thiserror::Error)]

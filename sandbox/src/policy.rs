@@ -7,31 +7,13 @@ use std::path::{self, Path, PathBuf};
 
 use crate::{libraries, nvidia};
 
-/// The operator's choices.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Settings {
-    /// Whether workers are confined at all.
-    pub enabled: bool,
-    /// More files and folders that workers may read.
-    pub read: Vec<PathBuf>,
-    /// Files and folders that workers may also change.
-    pub write: Vec<PathBuf>,
-}
-
-impl Settings {
-    /// From `MARGAY_SANDBOX`, which only `off` turns off, and the lists of paths in
-    /// `MARGAY_SANDBOX_READ` and `MARGAY_SANDBOX_WRITE`.
-    pub fn from_environment() -> Self {
-        Self {
-            enabled: env::var_os("MARGAY_SANDBOX").is_none_or(|value| value != "off"),
-            read: paths_in("MARGAY_SANDBOX_READ"),
-            write: paths_in("MARGAY_SANDBOX_WRITE"),
-        }
-    }
+/// Whether the environment has `MARGAY_SANDBOX=off`.
+pub fn is_turned_off() -> bool {
+    env::var_os("MARGAY_SANDBOX").is_some_and(|value| value == "off")
 }
 
 /// The paths in a variable that separates them with colons.
-pub fn paths_in(variable: &str) -> Vec<PathBuf> {
+fn paths_in(variable: &str) -> Vec<PathBuf> {
     let list = env::var_os(variable).unwrap_or_default();
     let paths = env::split_paths(&list);
     paths.filter(|path| !path.as_os_str().is_empty()).collect()
@@ -63,10 +45,13 @@ pub fn grant(grants: &mut Grants, path: PathBuf, access: Access) {
 }
 
 /// The files, system calls and environment variables that a node's workers get.
+///
+/// Each includes the system's libraries, and the paths that the operator lists in
+/// `MARGAY_SANDBOX_READ` and `MARGAY_SANDBOX_WRITE`.
 #[derive(Clone, Debug)]
 pub struct Policy {
     pub(crate) profile: Profile,
-    pub(crate) grants: Grants,
+    grants: Grants,
     keeps_environment: bool,
 }
 
@@ -86,6 +71,10 @@ impl Policy {
                 policy.libraries(&folder);
             }
         }
+        for path in paths_in("MARGAY_SANDBOX_READ") {
+            policy.libraries(&path);
+        }
+        policy.allow(paths_in("MARGAY_SANDBOX_WRITE"), Access::Write);
         policy
     }
 
@@ -96,18 +85,17 @@ impl Policy {
         policy
     }
 
-    /// For NVIDIA's driver, and the GPUs with these UUIDs (`GPU-...`). None means all.
-    pub fn nvidia(gpus: &[String]) -> Self {
+    /// For NVIDIA's driver.
+    pub fn nvidia() -> Self {
         let mut policy = Self::new(Profile::Nvidia);
         policy.allow(nvidia::READ, Access::Read);
-        policy.allow(nvidia::devices(Path::new("/"), gpus), Access::Operate);
         policy
     }
 
     /// For the operator's own driver: as for NVIDIA's, with its folder, the libraries that it
     /// links, and the whole environment.
     pub fn library(driver: &Path) -> Self {
-        let mut policy = Self::nvidia(&[]);
+        let mut policy = Self::nvidia();
         policy.libraries(driver.parent().unwrap_or(driver));
         policy.allow(libraries::linked_by(driver), Access::Read);
         policy.keeps_environment = true;
@@ -123,10 +111,13 @@ impl Policy {
         self.allow(libraries::links_in(folder), Access::Read);
     }
 
-    /// Adds the operator's paths.
-    pub fn extend(&mut self, settings: &Settings) {
-        settings.read.iter().for_each(|path| self.libraries(path));
-        self.allow(&settings.write, Access::Write);
+    /// The grants of a worker that has the GPUs with these UUIDs (`GPU-...`). None means all.
+    pub(crate) fn grants(&self, gpus: &[String]) -> Grants {
+        let mut policy = self.clone();
+        if self.profile == Profile::Nvidia {
+            policy.allow(nvidia::devices(Path::new("/"), gpus), Access::Operate);
+        }
+        policy.grants
     }
 
     fn allow(&mut self, paths: impl IntoIterator<Item = impl AsRef<Path>>, access: Access) {

@@ -47,13 +47,13 @@ impl Host {
     }
 
     fn cpu(&self) -> Enclosure {
-        Enclosure::new(Policy::cpu(&self.path("lib/driver.so"))).unwrap()
+        Enclosure::new(Policy::cpu(&self.path("lib/driver.so")).into()).unwrap()
     }
 
     fn nvidia(&self) -> Enclosure {
-        let mut policy = Policy::nvidia(&[]);
+        let mut policy = Policy::nvidia();
         policy.libraries(&self.path("lib"));
-        Enclosure::new(policy).unwrap()
+        Enclosure::new(policy.into()).unwrap()
     }
 
     fn start(&self, tenant: &Enclosure, folder: &str, case: &str, argument: &str) -> Child {
@@ -61,7 +61,7 @@ impl Host {
         command.env(CASE, case).arg(self.0.path()).arg(argument);
         command.stdin(Stdio::piped());
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
-        tenant.prepare(&mut command, Some(&self.path(folder)));
+        tenant.prepare(&mut command, &[], Some(&self.path(folder)));
         command.spawn().unwrap()
     }
 
@@ -230,7 +230,9 @@ fn a_host_without_namespaces_is_told_the_step_and_the_cure() {
 }
 
 fn refusal() {
-    let message = Enclosure::new(Policy::nvidia(&[])).unwrap_err().to_string();
+    let message = Enclosure::new(Policy::nvidia().into())
+        .unwrap_err()
+        .to_string();
     assert!(message.contains("cannot make namespaces") && message.contains("--no-sandbox"));
 }
 

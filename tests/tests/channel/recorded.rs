@@ -1,6 +1,7 @@
 //! Programs run on a driver that writes down what reaches it.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -26,6 +27,7 @@ impl Recording {
             .flags(["-cudart", "shared"])
             .build()?;
         let folder = TempDir::new().unwrap();
+        fs::set_permissions(&folder, fs::Permissions::from_mode(0o777)).unwrap();
         let output = Command::new(Dist::find()?.margay())
             .args([
                 "run",
@@ -36,6 +38,7 @@ impl Recording {
             .arg(&program)
             .arg(mode)
             .env("RECORDING_FOLDER", folder.path())
+            .env("MARGAY_SANDBOX_WRITE", folder.path())
             .env("RECORDING_PARAMS", "0:1 8:8 16:2 18:2002 2024:8")
             .envs(variables.iter().copied())
             .output()
