@@ -9,10 +9,11 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
-use margay_node::{GpuOption, Node, Origin};
+use margay_hub::Placement;
+use margay_node::Origin;
 use margay_vhost_backend::Backend;
 
-use crate::node_args::NodeArgs;
+use crate::placement::PlacementArgs;
 use crate::signals;
 use crate::size::Size;
 
@@ -30,12 +31,8 @@ pub struct Args {
     /// Print the backend's type and features as JSON, and exit
     #[arg(long)]
     print_capabilities: bool,
-    /// A device for the guest: auto, cpu, nvidia:INDEX-or-UUID or driver:PATH, then any of
-    /// ,memory=SIZE and ,weight=N
-    #[arg(long = "gpu", value_name = "SPEC")]
-    gpus: Vec<GpuOption>,
     #[command(flatten)]
-    node: NodeArgs,
+    gpus: PlacementArgs,
     /// The most memory that the guest may pin, such as 8G [default: all its RAM]
     #[arg(long, value_name = "SIZE")]
     pin_limit: Option<Size>,
@@ -53,17 +50,16 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         _ => bail!("give either --socket-path or --fd"),
     };
     let stop = signals::catch(&[libc::SIGTERM, libc::SIGINT])?;
-    let node = args.node.open(&args.gpus, Origin::Vm)?;
-    new(node, args.pin_limit)?.serve(&listener, stop.as_fd())?;
+    new(args.gpus.open(Origin::Vm)?, args.pin_limit)?.serve(&listener, stop.as_fd())?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// A backend whose workers come from `node`.
-pub fn new(node: Node, pin_limit: Option<Size>) -> Result<Backend> {
+/// A backend for a VM with these GPUs.
+pub fn new(placement: Placement, pin_limit: Option<Size>) -> Result<Backend> {
     // Each command queue takes two descriptors.
     crate::node::allow_all_descriptors()?;
     Ok(Backend {
-        host: Arc::new(node),
+        host: Arc::new(placement),
         pin_limit: pin_limit.map(Size::bytes),
     })
 }

@@ -9,6 +9,7 @@ mod listen;
 mod logger;
 mod node;
 mod node_args;
+mod placement;
 mod relay;
 mod run;
 mod signals;

@@ -9,21 +9,18 @@ use std::process::{Child, Command, ExitCode, ExitStatus};
 
 use anyhow::{Context, Result, ensure};
 use margay_control::{Listener, SOCKET_VARIABLE};
-use margay_node::{GpuOption, Installation, Node, Origin, Worker, private_folder};
+use margay_hub::{Crew, Placement};
+use margay_node::{Installation, Origin, private_folder};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
-use crate::node_args::NodeArgs;
+use crate::placement::PlacementArgs;
 use crate::{signals, vm};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A GPU to use: auto, cpu, nvidia:INDEX, nvidia:GPU-UUID or driver:PATH, then any of
-    /// ,memory=SIZE and ,weight=N [default: auto]
-    #[arg(long = "gpu", value_name = "SPEC")]
-    gpus: Vec<GpuOption>,
     #[command(flatten)]
-    node: NodeArgs,
+    gpus: PlacementArgs,
     #[command(flatten)]
     guest: vm::GuestArgs,
     /// The program and its arguments
@@ -33,7 +30,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let variables = library_variables()?;
-    let open = |origin| args.node.open(&args.gpus, origin);
+    let open = |origin| args.gpus.open(origin);
     let status = match args.guest.vm {
         true => vm::run(&args.guest, open(Origin::Vm)?, &args.command, variables)?,
         false => host(
@@ -73,10 +70,10 @@ fn library_variables() -> Result<Vec<(OsString, OsString)>> {
         .collect()
 }
 
-/// Runs a command on a node's GPUs without a VM, until it ends.
-pub fn host(node: &Node, command: &mut Command) -> Result<ExitStatus> {
+/// Runs a command on these GPUs without a VM, until it ends.
+pub fn host(placement: &Placement, command: &mut Command) -> Result<ExitStatus> {
     let variables = library_variables()?;
-    let tenant = node.admit_tenant()?;
+    let tenant = placement.admit()?;
     let folder = private_folder(&env::temp_dir())?;
     let socket = folder.path().join("socket");
     let listener = Listener::bind(&socket)
@@ -90,7 +87,7 @@ pub fn host(node: &Node, command: &mut Command) -> Result<ExitStatus> {
         .spawn()
         .with_context(|| format!("cannot run {program:?}"))?;
     let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
-    let mut workers: Vec<Worker> = Vec::new();
+    let mut workers: Vec<Crew> = Vec::new();
     loop {
         let fds = [pidfd.as_fd(), signals.as_fd(), listener.as_fd()]
             .into_iter()
@@ -122,10 +119,7 @@ pub fn host(node: &Node, command: &mut Command) -> Result<ExitStatus> {
             }
         }
         if *connected {
-            match listener
-                .accept()
-                .and_then(|client| tenant.start_worker_on(client))
-            {
+            match listener.accept().and_then(|client| tenant.start_on(client)) {
                 Ok(worker) => workers.push(worker),
                 Err(error) => log::error!("cannot start a worker: {error}"),
             }

@@ -9,7 +9,8 @@ use std::process::{ExitCode, ExitStatus};
 use std::{env, io, panic, thread};
 
 use anyhow::{Context, Result};
-use margay_node::{Installation, Node};
+use margay_hub::Placement;
+use margay_node::Installation;
 use margay_vm::{Accel, Attachment, Error, Guest, Image, Job, Machine, Streams};
 
 use crate::size::Size;
@@ -77,7 +78,7 @@ impl GuestArgs {
 /// Runs `command` with our environment, in which `overrides` are set.
 pub fn run(
     args: &GuestArgs,
-    node: Node,
+    placement: Placement,
     command: &[OsString],
     overrides: impl IntoIterator<Item = (OsString, OsString)>,
 ) -> Result<ExitStatus> {
@@ -96,7 +97,7 @@ pub fn run(
     let listener =
         UnixListener::bind(&socket).with_context(|| format!("cannot bind {socket:?}"))?;
     let machine = args.machine(&socket)?;
-    let backend = backend::new(node, None)?;
+    let backend = backend::new(placement, None)?;
 
     let (stop, stopper) = io::pipe()?;
     let outcome = thread::scope(|scope| {

@@ -28,7 +28,7 @@ pub use launcher::{Gpu, NodeError};
 pub use node::Node;
 pub use service::{Service, ServiceError};
 pub use spec::{BadOption, BadSpec, GpuOption, GpuSpec, Share};
-pub use tenant::Tenant;
+pub use tenant::{Tenant, refuse};
 pub use text::{Throttle, inert};
 pub use worker::Worker;
 

@@ -104,7 +104,7 @@ impl Tenant {
 }
 
 /// Answers a client's hello in a worker's place.
-fn refuse(control: Socket, refusal: &Refusal) -> Result<(), margay_control::Error> {
+pub fn refuse(control: Socket, refusal: &dyn std::fmt::Display) -> Result<(), margay_control::Error> {
     set_socket_timeout(&control, Timeout::Recv, Some(HELLO_LIMIT))?;
     let client = Incoming::new(control);
     client.next()?;

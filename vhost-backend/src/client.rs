@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use margay_control::{Bell, QueueBells};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::process::{Signal, pidfd_send_signal};
 
 use crate::chain::Room;
 use crate::errand::Errand;
@@ -119,8 +118,7 @@ impl Client {
     pub fn kill(&mut self) {
         self.is_doomed = true;
         if let Some(worker) = &self.worker {
-            // It fails only if the worker is already dead.
-            let _ = pidfd_send_signal(worker.pidfd(), Signal::KILL);
+            worker.kill();
         }
     }
 
@@ -161,10 +159,14 @@ impl Client {
 
     fn await_death(&self) {
         let Some(worker) = &self.worker else { return };
-        let mut death = [PollFd::from_borrowed_fd(worker.pidfd(), PollFlags::IN)];
         let limit = DEATH_LIMIT.try_into().ok();
-        if rustix::io::retry_on_intr(|| poll(&mut death, limit.as_ref())) != Ok(1) {
-            log::error!("a killed worker will not die; its GPU may still write to guest memory");
+        for process in worker.processes() {
+            let mut death = [PollFd::from_borrowed_fd(process, PollFlags::IN)];
+            if rustix::io::retry_on_intr(|| poll(&mut death, limit.as_ref())) != Ok(1) {
+                log::error!(
+                    "a killed worker will not die; its GPU may still write to guest memory"
+                );
+            }
         }
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use margay_control::{Extent, QueueBells};
+use rustix::process::{Signal, pidfd_send_signal};
 
 /// Why a node or a worker did not do something.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -32,10 +33,19 @@ pub trait Tenant: Send + Sync {
     fn start_worker(&self) -> Result<Started, Failure>;
 }
 
-/// A worker's process. Dropping it kills and reaps it.
+/// A worker's process, with any relays beside it. Dropping it kills and reaps them.
 pub trait Worker: Send + Sync {
-    /// For killing it, and learning of its death.
+    /// Becomes readable once any of them has died.
     fn pidfd(&self) -> BorrowedFd<'_>;
+    /// Kills them, and does not wait.
+    fn kill(&self) {
+        // It fails only if the worker is already dead.
+        let _ = pidfd_send_signal(self.pidfd(), Signal::KILL);
+    }
+    /// A descriptor for each, which becomes readable once it has died.
+    fn processes(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.pidfd()]
+    }
     /// Returns once neither the worker nor its GPUs touch guest memory, or fails at `deadline`.
     fn pause(&mut self, deadline: Instant) -> Result<(), Failure>;
     /// Undoes `pause`.

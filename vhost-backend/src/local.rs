@@ -1,4 +1,4 @@
-//! Workers from a node inside this process.
+//! Workers from the nodes that have the VM's GPUs.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use margay_control::{Error, Extent, QueueBells};
-use margay_node::Node;
+use margay_hub::{Crew, Placement, Tenancy};
 
 use crate::host::{Control, Failure, Host, Started, Tenant, Worker};
 
@@ -19,33 +19,38 @@ impl From<Error> for Failure {
     }
 }
 
-impl Host for Node {
+impl Host for Placement {
     fn admit(&self) -> Arc<dyn Tenant> {
-        Arc::new(self.admit_tenant())
+        Arc::new(Self::admit(self))
     }
 }
 
 /// A VM that was not admitted learns why when it opens a client.
-impl Tenant for io::Result<margay_node::Tenant> {
+impl Tenant for io::Result<Tenancy> {
     fn start_worker(&self) -> Result<Started, Failure> {
         let refuse =
             |error: &_| Failure::Refused(format!("the host cannot start a worker: {error}"));
         let tenant = self.as_ref().map_err(refuse)?;
-        let (worker, control) = tenant.start_worker().map_err(|error| refuse(&error))?;
+        let (worker, control) = tenant.start().map_err(|error| refuse(&error))?;
         Ok((Box::new(worker), Box::new(control)))
     }
 }
 
-impl Worker for margay_node::Worker {
+impl Worker for Crew {
     fn pidfd(&self) -> BorrowedFd<'_> {
         self.as_fd()
     }
 
+    fn kill(&self) {
+        Self::kill(self);
+    }
+
+    fn processes(&self) -> Vec<BorrowedFd<'_>> {
+        Self::processes(self).collect()
+    }
+
     fn pause(&mut self, deadline: Instant) -> Result<(), Failure> {
-        Ok(Self::pause(
-            self,
-            deadline.saturating_duration_since(Instant::now()),
-        )?)
+        Ok(Self::pause(self, deadline)?)
     }
 
     fn resume(&mut self) -> Result<(), Failure> {
