@@ -1,23 +1,147 @@
 //! The flags that say where a tenant's GPUs are, which `run` and `backend` share.
 
-use anyhow::Result;
-use margay_hub::Placement;
-use margay_node::{GpuOption, Origin};
+use std::path::PathBuf;
+use std::process::Command;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, ensure};
+use margay_abi::Uuid;
+use margay_fabric::{Keys, Loan, NodeAddress, RelayOptions, RemoteSpec, TenantId, survey};
+use margay_hub::{Placement, Source};
+use margay_node::{GpuOption, Installation, Origin, Share, inert};
 
 use crate::node_args::NodeArgs;
 
+/// One `--gpu`.
+#[derive(Clone, Debug)]
+enum Wanted {
+    Local(GpuOption),
+    Remote(RemoteSpec, Share),
+}
+
+impl FromStr for Wanted {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (spec, share) = Share::split(text)?;
+        Ok(match spec.contains("://") && !spec.starts_with("driver:") {
+            true => Self::Remote(spec.parse()?, share),
+            false => Self::Local(text.parse()?),
+        })
+    }
+}
+
+impl Wanted {
+    /// Its node, or none for this host's.
+    fn node(&self) -> Option<&NodeAddress> {
+        match self {
+            Self::Local(_) => None,
+            Self::Remote(spec, _) => Some(spec.node()),
+        }
+    }
+}
+
 #[derive(Debug, clap::Args)]
 pub struct PlacementArgs {
-    /// A GPU to use: auto, cpu, nvidia:INDEX, nvidia:GPU-UUID or driver:PATH, then any of
-    /// ,memory=SIZE and ,weight=N [default: auto]
+    /// A GPU to use: auto, cpu, nvidia:INDEX, nvidia:GPU-UUID, driver:PATH, tcp://HOST[:PORT]/INDEX
+    /// or rdma://HOST[:PORT]/INDEX, then any of ,memory=SIZE and ,weight=N [default: auto]
     #[arg(long = "gpu", value_name = "SPEC")]
-    gpus: Vec<GpuOption>,
+    gpus: Vec<Wanted>,
+    /// The folder that holds client.pem, from `margay keys`, for GPUs on other hosts
+    #[arg(long, value_name = "DIR")]
+    keys: Option<PathBuf>,
     #[command(flatten)]
     node: NodeArgs,
 }
 
 impl PlacementArgs {
+    /// Finds each GPU, and checks that its node will lend it.
     pub fn open(&self, origin: Origin) -> Result<Placement> {
-        Ok(self.node.open(&self.gpus, origin)?.into())
+        if self.gpus.iter().all(|gpu| gpu.node().is_none()) {
+            return Ok(self.node.open(&self.local_options(), origin)?.into());
+        }
+        let mut nodes: Vec<_> = Vec::new();
+        for node in self.gpus.iter().map(Wanted::node) {
+            nodes.extend((!nodes.contains(&node)).then_some(node));
+        }
+        let (mut sources, mut devices) = (Vec::new(), Vec::new());
+        for (index, &node) in nodes.iter().enumerate() {
+            let (source, uuids) = match node {
+                Some(node) => self.open_remote(node)?,
+                None => {
+                    let node = self.node.open(&self.local_options(), origin.clone())?;
+                    let uuids = node.devices().to_vec();
+                    (Source::Local(node), uuids)
+                }
+            };
+            // A spec such as `auto` stands for several GPUs, which all take its place.
+            let positions = (0..self.gpus.len()).filter(|&at| self.gpus[at].node() == node);
+            let last = positions.clone().next_back().unwrap_or_default();
+            let positions = positions.chain(std::iter::repeat(last));
+            devices.extend(positions.zip(uuids).map(|(at, uuid)| (at, (index, uuid))));
+            sources.push(source);
+        }
+        devices.sort_by_key(|&(position, _)| position);
+        let devices = devices.into_iter().map(|(_, device)| device).collect();
+        Ok(Placement::new(sources, devices)?)
+    }
+
+    fn local_options(&self) -> Vec<GpuOption> {
+        let local = |gpu: &Wanted| match gpu {
+            Wanted::Local(option) => Some(option.clone()),
+            Wanted::Remote(..) => None,
+        };
+        self.gpus.iter().filter_map(local).collect()
+    }
+
+    fn open_remote(&self, node: &NodeAddress) -> Result<(Source, Vec<Uuid>)> {
+        let keys = (self.keys.clone()).or(self.node.config.load()?.node.keys);
+        let keys = std::path::absolute(keys.with_context(|| {
+            format!("{node} serves nobody without credentials: give --keys DIR, from `margay keys`")
+        })?)?;
+        let loans = self.choose(node, &Keys::load(&keys)?)?;
+        let uuids = loans.iter().map(|loan| loan.uuid).collect();
+        let (node, installation) = (node.clone(), Installation::current()?);
+        let admit = move || {
+            let options = RelayOptions {
+                node: node.clone(),
+                keys: keys.clone(),
+                tenant: TenantId::random(),
+                devices: loans.clone(),
+                tuning: None,
+            };
+            let program = installation.program().to_owned();
+            Box::new(move || {
+                let mut relay = Command::new(&program);
+                relay.args(options.arguments()).env_remove("LD_AUDIT");
+                relay
+            }) as _
+        };
+        Ok((Source::Remote(Box::new(admit)), uuids))
+    }
+
+    /// The GPUs that the specs name on one node.
+    fn choose(&self, node: &NodeAddress, keys: &Keys) -> Result<Vec<Loan>> {
+        let offered = survey(node, keys)?;
+        let uuids: Vec<_> = offered.iter().map(|device| device.uuid).collect();
+        let mut loans: Vec<Loan> = Vec::new();
+        for gpu in self.gpus.iter().filter(|gpu| gpu.node() == Some(node)) {
+            let &Wanted::Remote(ref spec, share) = gpu else {
+                continue;
+            };
+            let uuid = spec.choose(&uuids).with_context(|| {
+                let named = (0..).zip(&offered).map(|(index, device)| {
+                    format!("{index} ({}, {})", inert(&device.name), device.uuid)
+                });
+                let named = named.collect::<Vec<_>>().join(", ");
+                format!("{spec} is not one of the GPUs that the node offers this client: {named}")
+            })?;
+            ensure!(
+                loans.iter().all(|loan| loan.uuid != uuid),
+                "{spec} is given twice: keep one"
+            );
+            loans.push(Loan { uuid, share });
+        }
+        Ok(loans)
     }
 }

@@ -20,7 +20,7 @@ pub enum Source {
     /// This host's.
     Local(Node),
     /// Another host's. The function is called once for each admission of the tenant.
-    Remote(Box<dyn Fn() -> io::Result<RelayCommand> + Send + Sync>),
+    Remote(Box<dyn Fn() -> RelayCommand + Send + Sync>),
 }
 
 /// GPUs that one client cannot have.
@@ -59,7 +59,7 @@ impl Placement {
     pub fn admit(&self) -> io::Result<Tenancy> {
         let admit = |source: &Source| match source {
             Source::Local(node) => node.admit_tenant().map(Starter::Worker),
-            Source::Remote(admit) => admit().map(Starter::Relay),
+            Source::Remote(admit) => Ok(Starter::Relay(admit())),
         };
         Ok(Tenancy {
             starters: self.sources.iter().map(admit).collect::<io::Result<_>>()?,

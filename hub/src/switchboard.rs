@@ -182,9 +182,14 @@ impl<'a> Switchboard<'a> {
                     .push(member.control.export(Site::FIRST.mark(ticket))?);
             }
             Request::Import(fd) => {
-                let is_local = |(_, member): &&(_, &Member)| member.distance == Distance::LOCAL;
-                let (seat, member) = self.sites.iter().find(is_local).unwrap_or(&self.sites[0]);
-                let ticket = seat.site().mark(member.control.import(fd.as_fd())?);
+                // A relay knows its own descriptors, while a worker takes any and leaves it to its driver.
+                let mut sites = self.sites.clone();
+                sites.sort_by_key(|(_, member)| member.distance == Distance::LOCAL);
+                let offer = |(seat, member): &(Seat, &Member)| {
+                    Some(seat.site().mark(member.control.import(fd.as_fd()).ok()?))
+                };
+                let ticket = sites.iter().find_map(offer);
+                let ticket = ticket.ok_or_else(|| refuse("no node knows the descriptor"))?;
                 reply.bytes = ticket.to_le_bytes().into();
             }
             _ => return Err(Malformed::Impossible("request").into()),

@@ -9,6 +9,7 @@ mod dist;
 mod error;
 mod job;
 mod program;
+mod remote;
 mod runner;
 pub mod samples;
 mod shell;
@@ -21,6 +22,7 @@ pub use job::{Ending, Job, Outcome};
 pub use libtest_mimic::Trial;
 use libtest_mimic::{Arguments, Completion};
 pub use program::{Compiler, Program, programs_dir};
+pub use remote::RemoteNode;
 pub use runner::{Place, Runner};
 
 /// A test that passes, fails, or by [`Error::Skipped`] is reported as ignored with its reason.

@@ -9,7 +9,7 @@ use std::time::Instant;
 use tempfile::TempDir;
 
 use crate::shell::{Shell, quote};
-use crate::{Dist, Ending, Error, Job, OnFile, Outcome, Result};
+use crate::{Dist, Ending, Error, Job, OnFile, Outcome, RemoteNode, Result};
 
 /// Where a program runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +44,7 @@ pub struct Runner {
     gpus: Vec<String>,
     options: Vec<String>,
     guest: Mutex<Option<Shell>>,
+    nodes: Vec<RemoteNode>,
     /// Holds each job's folder. It is the one folder that a guest can write to.
     scratch: TempDir,
 }
@@ -62,8 +63,24 @@ impl Runner {
             gpus,
             options: Vec::new(),
             guest: Mutex::default(),
+            nodes: Vec::new(),
             scratch: TempDir::with_prefix("margay-tests.").on_file(std::env::temp_dir())?,
         })
+    }
+
+    /// Moves GPUs to nodes that are reached over TCP. Each group is the positions of one node's.
+    pub fn over_tcp(mut self, groups: &[&[usize]]) -> Result<Self> {
+        let keys = self.scratch.path().join("keys");
+        RemoteNode::make_keys(&keys)?;
+        for group in groups {
+            let gpus: Vec<_> = group.iter().map(|&at| self.gpus[at].clone()).collect();
+            let node = RemoteNode::start(&keys, &gpus)?;
+            for (index, &at) in group.iter().enumerate() {
+                self.gpus[at] = node.gpu(index);
+            }
+            self.nodes.push(node);
+        }
+        Ok(self.options([format!("--keys={}", keys.display())]))
     }
 
     /// Passes further options to `margay run`.

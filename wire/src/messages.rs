@@ -14,6 +14,9 @@ pub const MAX_JIT_LOG_LEN: usize = 1 << 20;
 /// The most values in a list of results.
 pub const MAX_RESULT_COUNT: usize = 1 << 24;
 
+/// How many streams of a context can be waiting for other nodes' events at once.
+pub const HOLD_COUNTERS: usize = 256;
+
 /// The devices, with all that does not change about them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Machine {

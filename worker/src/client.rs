@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 use crate::Config;
 use crate::exchange::Exchange;
+use crate::holds::Holds;
 use crate::hooks::Linkers;
 use crate::memory::SharedMemory;
 use crate::objects::Objects;
@@ -33,6 +34,7 @@ pub struct Client {
     /// Set if the client is on another host.
     pub carrier: OnceLock<Carrier>,
     pub replicas: Replicas,
+    pub holds: Holds,
     /// The ids of the primary contexts, which outlive their resets.
     pub primaries: Mutex<FxHashMap<Device, Context>>,
 }
@@ -50,6 +52,7 @@ impl Client {
             tickets: Tickets::default(),
             linkers: Linkers::default(),
             carrier: OnceLock::new(),
+            holds: Holds::default(),
             replicas: Replicas::default(),
             primaries: Mutex::default(),
         }
@@ -60,6 +63,7 @@ impl Client {
         self.objects.destroy_owned(context.0);
         self.memory.end_registrations_of(context);
         self.failures.clear(context);
+        self.holds.forget(context);
         if let Some(carrier) = self.carrier.get() {
             carrier.forget(context);
         }

@@ -80,12 +80,7 @@ impl Executor {
         } else {
             Context::NULL
         };
-        if let Some(status) = self.client.failures.get(context)
-            && header.sequence != 0
-            && CLEAN_UP.iter().all(|call| call.number != header.call)
-        {
-            return Err(Failure::Earlier(status));
-        }
+        self.earlier_failure(header, context)?;
         let mut frame = Frame::new(self.client, context, arguments, results);
         let outcome = generated::dispatch(header.call, &mut frame);
         if frame.changed_context {
@@ -95,7 +90,22 @@ impl Executor {
             Err(Failure::Status(Status::INVALID_CONTEXT)) if !is_live => {
                 Err(Status::CONTEXT_IS_DESTROYED.into())
             }
+            // A wait that was open when the failure came has proved nothing.
+            Ok(()) => self.earlier_failure(header, context),
             outcome => outcome,
+        }
+    }
+
+    #[inline]
+    fn earlier_failure(&self, header: &Header, context: Context) -> Result<(), Failure> {
+        match self.client.failures.get(context) {
+            Some(status)
+                if header.sequence != 0
+                    && CLEAN_UP.iter().all(|call| call.number != header.call) =>
+            {
+                Err(Failure::Earlier(status))
+            }
+            _ => Ok(()),
         }
     }
 

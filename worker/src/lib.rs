@@ -10,6 +10,7 @@ mod dispatch;
 mod driver;
 mod exchange;
 mod frame;
+mod holds;
 mod hooks;
 mod lane;
 mod marshal;

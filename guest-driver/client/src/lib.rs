@@ -8,6 +8,7 @@ mod call;
 mod callbacks;
 mod channel;
 mod copy;
+mod couriers;
 mod lane;
 mod link;
 mod marshal;

@@ -1,4 +1,4 @@
-//! The calls by which a client on another host gets its bytes here and back.
+//! The calls of a client that is on another host, or that has GPUs on others too.
 
 use margay_abi::*;
 use margay_wire::messages::{Bytes, LinearCopy};
@@ -116,4 +116,16 @@ pub fn margayPull(
 ) -> Result {
     *compared = (frame.client.replicas).collect(ranges.as_chunks().0, &mut runs.0)?;
     Ok(())
+}
+
+pub fn margayHold(frame: &mut Frame<'_>, stream: Stream, counter: usize, value: u32) -> Result {
+    frame.client.holds.hold(frame, stream, counter, value)
+}
+
+/// If what the stream waited for has failed, nothing that follows may seem to succeed.
+pub fn margayRelease(frame: &mut Frame<'_>, counter: usize, value: u32, status: u32) -> Result {
+    if let Err(status) = Status(status).ok() {
+        frame.client.failures.record(frame.context, status);
+    }
+    frame.client.holds.release(frame, counter, value)
 }

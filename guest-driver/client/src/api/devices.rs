@@ -29,14 +29,11 @@ const WITHHELD: [DeviceAttribute; 17] = [
     DeviceAttribute::HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
 ];
 
-/// What it cannot do for a program on another host. Mirrors agree only at launches and waits, and
-/// descriptors do not cross a network.
-const WITHHELD_IF_REMOTE: [DeviceAttribute; 5] = [
+/// What it cannot do for a program on another host. Mirrors agree only at launches and waits.
+const WITHHELD_IF_REMOTE: [DeviceAttribute; 3] = [
     DeviceAttribute::CONCURRENT_MANAGED_ACCESS,
     DeviceAttribute::DIRECT_MANAGED_MEM_ACCESS_FROM_HOST,
     DeviceAttribute::HOST_NATIVE_ATOMIC_SUPPORTED,
-    DeviceAttribute::HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
-    DeviceAttribute::MEMPOOL_SUPPORTED_HANDLE_TYPES,
 ];
 
 fn describe_status(text: Out<'_, HostPtr>, known: Option<&'static CStr>) -> Result {

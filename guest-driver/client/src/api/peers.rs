@@ -63,8 +63,7 @@ pub fn cuCtxDisablePeerAccess(peer: Context) -> Result {
     }
 }
 
-/// Whether an event is at another site than `site`. No driver there can wait for it, so the calling
-/// thread does, before it queues anything more.
+/// Whether an event is at another site than `site`. No driver there can wait for it.
 pub(super) fn is_foreign(event: Event, site: Site) -> Result<bool> {
     let home = Site::of(event.0);
     Ok(home != site && !event.is_null() && session()?.channels.exists(home))
@@ -78,6 +77,7 @@ pub fn cuCtxWaitEvent(target: Context, event: Event) -> Result {
     };
     if is_foreign(event, site)? {
         session()?.registry.read().context(target)?;
+        // All of the context's streams must wait, so this thread does, before it queues any more.
         return cuEventSynchronize(event);
     }
     forward::cuCtxWaitEvent(target, event)

@@ -11,7 +11,7 @@ use crate::call::{Wait, mint};
 use crate::memory::{Settled, before_submit};
 use crate::route::site_of_stream;
 use crate::session::session;
-use crate::{callbacks, forward, thread};
+use crate::{callbacks, couriers, forward, thread};
 
 /// Creates a stream or an event in the current context.
 fn create<H: Handle>(
@@ -73,7 +73,9 @@ pub fn cuStreamWaitEvent(stream: Stream, event: Event, flags: u32) -> Result {
         let mut status = CaptureStatus::NONE;
         cuStreamIsCapturing(stream, (&mut status).into())?;
         return match status {
-            CaptureStatus::NONE => require(flags == 0).and_then(|()| cuEventSynchronize(event)),
+            CaptureStatus::NONE => require(flags == 0)
+                .and(session())
+                .and_then(|session| couriers::wait_for_event(session, stream, event)),
             _ => Err(Status::STREAM_CAPTURE_ISOLATION),
         };
     }
