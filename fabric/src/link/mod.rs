@@ -4,6 +4,8 @@
 //! authenticated. They agree on whatever they need over the [`Setup`] connection.
 
 mod moves;
+#[cfg(feature = "rdma")]
+pub mod rdma;
 mod tcp;
 mod wire;
 
@@ -23,7 +25,7 @@ use crate::line::Line;
 use crate::memory::Span;
 use crate::opening::Channel;
 use crate::relay::ClientMemory;
-use crate::{Setup, Transport, Tuning};
+use crate::{Setup, Transport};
 
 /// An end that is silent for this long is taken to be gone. It leaves two seconds to act on that.
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(8);
@@ -167,8 +169,10 @@ pub(crate) fn sleep_on(watched: &mut [PollFd<'_>], limit: Option<Duration>) -> i
 }
 
 /// What stands for the RDMA link in a build without it.
+#[cfg(not(feature = "rdma"))]
 mod rdma {
-    use super::{GatewayEnd, LinkError, RelayEnd, Setup, Tuning};
+    use super::{GatewayEnd, LinkError, RelayEnd};
+    use crate::{Setup, Tuning};
 
     fn absent(host: &str) -> LinkError {
         LinkError::Failed(format!(

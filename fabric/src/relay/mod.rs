@@ -33,7 +33,7 @@ use crate::line::Pump;
 use crate::link::{self, sleep_on};
 use crate::mailbox::mailbox;
 use crate::opening::{Channel, Opening, TenantId};
-use crate::{Loan, NodeAddress, Tuning};
+use crate::{Loan, NodeAddress, Profile, Tuning};
 
 /// Whom a relay connects to, and as whom.
 #[derive(Clone, Debug, PartialEq)]
@@ -135,7 +135,9 @@ fn connect(options: &RelayOptions) -> Result<(RelayPump, Requests), Box<dyn Erro
         transport: node.transport,
         tenant: options.tenant,
         devices: options.devices.clone(),
-        tuning: options.tuning.unwrap_or_default(),
+        tuning: options
+            .tuning
+            .map_or_else(|| Profile::tuning_for(node), Ok)?,
     };
     let opening = Opening::Open(channel.clone());
     let (line, exposure) = dial((&*node.host, node.port), &keys, &opening)
