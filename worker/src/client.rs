@@ -1,9 +1,11 @@
 //! All that a worker holds for its client.
 
+use std::sync::LazyLock;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use margay_abi::{Context, Device, Driver, Status};
+use margay_abi::{Context, Device, Driver, Result, Status};
+use margay_nvml_abi::Nvml;
 use margay_wire::sites::Site;
 use margay_wire::window::Window;
 use parking_lot::Mutex;
@@ -23,6 +25,8 @@ use crate::tickets::Tickets;
 /// It lasts as long as the process.
 pub struct Client {
     pub driver: Driver,
+    /// The host's NVML, loaded if the client asks for it.
+    pub nvml: LazyLock<Result<Nvml>, Box<dyn FnOnce() -> Result<Nvml> + Send>>,
     pub memory: SharedMemory,
     pub objects: Objects,
     pub turns: Turns,
@@ -41,8 +45,10 @@ pub struct Client {
 
 impl Client {
     pub fn new(driver: Driver, window: Window, site: Site, config: &Config) -> Self {
+        let path = config.driver.clone();
         Self {
             driver,
+            nvml: LazyLock::new(Box::new(move || Nvml::open(path.as_deref()))),
             memory: SharedMemory::new(window),
             objects: Objects::new(site),
             turns: Turns::default(),

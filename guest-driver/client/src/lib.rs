@@ -13,6 +13,7 @@ mod lane;
 mod link;
 mod marshal;
 mod memory;
+pub mod monitor;
 mod registry;
 mod report;
 mod route;

@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::{env, io};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::{env, io, ptr};
 
 use margay_abi::{Device, Result, Status, visible_devices};
 use margay_wire::codec::{Message, Reader};
@@ -17,11 +17,19 @@ use crate::link::{self, Link};
 use crate::memory::{Mirrors, Space};
 use crate::registry::Registry;
 use crate::report::{say, say_once};
-use crate::{forward, thread};
+use crate::{forward, monitor, thread};
 
-static SESSION: OnceLock<Result<Session>> = OnceLock::new();
-/// Set in a child that was forked after `cuInit`, where CUDA is unusable, as it is natively.
-static FORKED: AtomicBool = AtomicBool::new(false);
+type Slot = OnceLock<Result<Session>>;
+
+static FIRST: Slot = Slot::new();
+/// The process's slot. A forked child gets another.
+static SLOT: AtomicPtr<Slot> = AtomicPtr::new(ptr::from_ref(&FIRST).cast_mut());
+
+#[inline]
+fn slot() -> &'static Slot {
+    // SAFETY: it points at a static or a leaked slot, to which no mutable reference is made.
+    unsafe { &*SLOT.load(Ordering::Relaxed) }
+}
 
 pub struct Session {
     link: Box<dyn Link>,
@@ -39,15 +47,15 @@ pub struct Session {
 /// The session, once `cuInit` has opened it.
 #[inline]
 pub fn session() -> Result<&'static Session> {
-    match SESSION.get() {
-        Some(Ok(session)) if !FORKED.load(Ordering::Relaxed) => Ok(session),
+    match slot().get() {
+        Some(Ok(session)) => Ok(session),
         _ => Err(Status::NOT_INITIALIZED),
     }
 }
 
 /// Opens the channel and starts the driver, the first time. A failure stays, as it does natively.
 pub fn initialize() -> Result {
-    SESSION
+    slot()
         .get_or_init(Session::open)
         .as_ref()
         .map_err(|status| *status)?;
@@ -97,7 +105,13 @@ fn read_answer(answer: &[u8]) -> io::Result<(Answer, Option<Roster>)> {
 
 extern "C" fn after_fork_in_child() {
     if let Ok(session) = session() {
-        FORKED.store(true, Ordering::Relaxed);
+        // As they do natively, NVML starts afresh here and CUDA stays unusable.
+        let fresh = match monitor::is_this_copy() {
+            true => Slot::new(),
+            false => Slot::from(Err(Status::NOT_INITIALIZED)),
+        };
+        SLOT.store(Box::leak(Box::new(fresh)), Ordering::Relaxed);
+        thread::disown_lanes();
         // SAFETY: the link is never used again in this process. Closing lets the worker end with
         // the parent, however long the child lives.
         unsafe { libc::close(session.link.lifeline()) };
@@ -115,6 +129,7 @@ impl Session {
             fail(Status::OUT_OF_MEMORY, &"cannot reserve 8 TiB of addresses for CUDA: lift the limit that `ulimit -v` shows")
         })?;
         let mut visible_devices = env::var_os(visible_devices::VARIABLE)
+            .filter(|_| !monitor::is_this_copy())
             .map(|value| value.to_string_lossy().into_owned());
         if let Some(value) = &mut visible_devices {
             value.truncate(value.floor_char_boundary(handshake::MAX_LEN - 64));
@@ -139,7 +154,7 @@ impl Session {
                 ));
             }
         };
-        // SAFETY: the handler does only what is allowed after a fork.
+        // SAFETY: the handler only closes and allocates, which glibc allows after a fork.
         unsafe { libc::pthread_atfork(None, None, Some(after_fork_in_child)) };
         Ok(Self {
             link,

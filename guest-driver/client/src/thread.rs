@@ -100,6 +100,15 @@ extern "C" fn clean_up(_: *mut c_void) {
     });
 }
 
+/// In a forked child, forgets the queues that are the parent's.
+pub fn disown_lanes() {
+    THREAD.with(|thread| {
+        if let Ok(mut lanes) = thread.lanes.try_borrow_mut() {
+            std::mem::take(&mut *lanes).leak();
+        }
+    });
+}
+
 /// The current context, or null.
 #[inline]
 pub fn context() -> Context {

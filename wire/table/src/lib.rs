@@ -15,7 +15,7 @@ pub use model::*;
 pub use parse::{ParseError, parse};
 
 /// The table's files, as topic and text.
-pub const SOURCES: [(&str, &str); 10] = [
+pub const SOURCES: [(&str, &str); 11] = [
     ("channel", include_str!("../calls/channel.calls")),
     ("devices", include_str!("../calls/devices.calls")),
     ("modules", include_str!("../calls/modules.calls")),
@@ -25,6 +25,7 @@ pub const SOURCES: [(&str, &str); 10] = [
     ("streams", include_str!("../calls/streams.calls")),
     ("graphs", include_str!("../calls/graphs.calls")),
     ("deprecated", include_str!("../calls/deprecated.calls")),
+    ("nvml", include_str!("../calls/nvml.calls")),
     ("unsupported", include_str!("../calls/unsupported.calls")),
 ];
 

@@ -11,6 +11,7 @@ mod graphs;
 mod jit;
 mod launches;
 mod memory;
+mod nvml;
 mod remote;
 
 pub use channel::*;
@@ -20,4 +21,5 @@ pub use graphs::*;
 pub use jit::*;
 pub use launches::*;
 pub use memory::*;
+pub use nvml::*;
 pub use remote::*;

@@ -4,6 +4,7 @@ mod calls;
 mod dispatch;
 mod driver;
 mod exports;
+pub mod nvml;
 mod stubs;
 
 pub use calls::calls;

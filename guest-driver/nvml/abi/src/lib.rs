@@ -1,0 +1,10 @@
+//! The C ABI of NVML, and [`Nvml`], the one way to call one: NVIDIA's, the CPU device's or the
+//! guest's.
+
+pub mod answers;
+mod library;
+pub mod status;
+mod types;
+
+pub use library::{Nvml, SONAME};
+pub use types::*;
