@@ -32,6 +32,10 @@ const LINK_CUDART: &str = "guest-driver/cudart/link.sh";
 /// Gives the CPU device's libraries one of NVIDIA's sonames.
 const NAME_CPU_LIBRARY: &str = "cpu-device/libraries/name.sh";
 
+/// Another part that is no package: the libraries that only refuse.
+const REFUSING: &str = "refusing";
+const LINK_REFUSING: &str = "guest-driver/refusing/link.sh";
+
 /// Each path in the distribution, the package that it belongs to, and how it is made.
 #[rustfmt::skip]
 const CONTENTS: &[(&str, &str, Source)] = &[
@@ -55,6 +59,14 @@ const CONTENTS: &[(&str, &str, Source)] = &[
     ("lib/margay/libcudart_static.a", "margay-cudart", Script(&[LINK_CUDART, "12"])),
     ("lib/margay/cuda13/libcudart.so", "margay-cudart", Link("../libcudart.so.13")),
     ("lib/margay/cuda13/libcudart_static.a", "margay-cudart", Script(&[LINK_CUDART, "13"])),
+    ("lib/margay/libnvidia-ml.so.1", "margay-nvml", Built("libmargay_nvml.so")),
+    ("lib/margay/libnvidia-ml.so", "margay-nvml", Link("libnvidia-ml.so.1")),
+    ("lib/margay/libcufile.so.0", REFUSING, Script(&[LINK_REFUSING])),
+    ("lib/margay/libcupti.so.12", REFUSING, Script(&[LINK_REFUSING])),
+    ("lib/margay/libcupti.so.13", REFUSING, Script(&[LINK_REFUSING])),
+    ("lib/margay/libcusparseLt.so.0", REFUSING, Script(&[LINK_REFUSING])),
+    ("lib/margay/libnccl.so.2", REFUSING, Script(&[LINK_REFUSING])),
+    ("lib/margay/libnvshmem_host.so.3", REFUSING, Script(&[LINK_REFUSING])),
     ("lib/margay/libmargay-audit.so", "margay-audit", Built("libmargay_audit.so")),
     ("lib/margay/guest/6.1", GUEST, Script(&["vm/image/build", "6.1"])),
     ("lib/margay/guest/6.12", GUEST, Script(&["vm/image/build", "6.12"])),
@@ -81,7 +93,7 @@ pub fn build(only: &[String]) -> Result<()> {
     let contents = CONTENTS.iter().filter(|(_, package, _)| is_wanted(package));
 
     let packages = contents.clone().map(|(_, package, _)| *package);
-    let flags: Vec<_> = (packages.filter(|package| *package != GUEST))
+    let flags: Vec<_> = (packages.filter(|package| ![GUEST, REFUSING].contains(package)))
         .flat_map(|package| ["--package", package])
         .collect();
     let (profile, folder) = match env::var_os("MARGAY_UNOPTIMIZED") {

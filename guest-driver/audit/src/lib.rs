@@ -2,7 +2,8 @@
 //!
 //! Wheels and toolkits bundle NVIDIA's libraries, and find them by RPATH or by absolute path, both
 //! of which beat `LD_LIBRARY_PATH`. The dynamic loader asks an auditor before either; see
-//! rtld-audit(7). The copies that this one names lie beside its own file.
+//! rtld-audit(7). This one replaces each library of NVIDIA's that has a file of the same soname
+//! beside its own.
 //!
 //! It is loaded into every process under `margay run`, so the release build goes without `std`.
 
@@ -11,34 +12,84 @@
 use core::ffi::{CStr, c_char, c_uint};
 use core::mem::MaybeUninit;
 
-/// The names that Margay's copies have.
-const LIBRARIES: [&[u8]; 3] = [b"libcuda.so.1", b"libcudart.so.12", b"libcudart.so.13"];
+/// How the names of the libraries that Margay may have begin.
+const FAMILIES: [&[u8]; 4] = [b"libcu", b"libnv", b"libnccl", b"libmargay-"];
+
+/// The driver's files are named after its release, not after their sonames.
+const OF_THE_DRIVER: [&[u8]; 2] = [b"libcuda", b"libnvidia-ml"];
 
 /// The loader's first question about a name, before it searches any folder.
 const LA_SER_ORIG: c_uint = 1;
 
 const PATH_MAX: usize = libc::PATH_MAX as usize;
 
-/// Which of Margay's libraries stands for the one that a program asks for, by name or by path.
-fn replacement(wanted: &[u8]) -> Option<&'static [u8]> {
-    let file = wanted.rsplit(|&byte| byte == b'/').next()?;
-    let is_release_of = |name: &[u8]| {
-        let is_version = |rest: &[u8]| {
-            rest.iter()
-                .all(|&byte| byte == b'.' || byte.is_ascii_digit())
-        };
-        let rest = file.strip_prefix(name);
-        rest.is_some_and(|rest| rest.first().is_none_or(|&byte| byte == b'.') && is_version(rest))
-    };
-    // The driver's file is named after the driver's release, not after its soname.
-    if is_release_of(b"libcuda.so") {
-        return Some(LIBRARIES[0]);
-    }
-    LIBRARIES.into_iter().find(|name| is_release_of(name))
+/// A library's file name, taken apart.
+#[derive(Debug, PartialEq)]
+struct Name<'a> {
+    stem: &'a [u8],
+    /// The soname's version, with its dot. It is empty if the name has none.
+    major: &'a [u8],
+    /// Whether a wheel has put a hash after the stem, to keep its copy apart from others.
+    is_renamed: bool,
 }
 
-/// The path of `file` in this library's own folder, if it exists.
-fn beside_us<'a>(file: &[u8], buffer: &'a mut [u8]) -> Option<&'a CStr> {
+impl<'a> Name<'a> {
+    /// The last part of `path`, if it could stand for one of Margay's libraries.
+    fn of(path: &'a [u8]) -> Option<Self> {
+        let file = path.rsplit(|&byte| byte == b'/').next()?;
+        FAMILIES.iter().find(|family| file.starts_with(family))?;
+        let (stem, rest) = file.split_at(file.windows(3).position(|part| part == b".so")?);
+        let version = &rest[3..];
+        let mut numbers = version.split(|&byte| byte == b'.');
+        let is_number = |part: &[u8]| !part.is_empty() && part.iter().all(u8::is_ascii_digit);
+        if !numbers.next()?.is_empty() || !numbers.clone().all(is_number) {
+            return None;
+        }
+        let (stem, is_renamed) = match stem.split_last_chunk::<9>() {
+            Some((stem, [b'-' | b'.', hash @ ..])) if hash.iter().all(u8::is_ascii_hexdigit) => {
+                (stem, true)
+            }
+            _ => (stem, false),
+        };
+        let major = match numbers.next() {
+            _ if OF_THE_DRIVER.contains(&stem) => b".1",
+            Some(number) => &version[..=number.len()],
+            None => version,
+        };
+        Some(Self {
+            stem,
+            major,
+            is_renamed,
+        })
+    }
+}
+
+/// The path of Margay's library in place of the one at `wanted`, if there is one.
+fn replacement<'a>(wanted: &CStr, step: c_uint, buffer: &'a mut [u8]) -> Option<&'a CStr> {
+    let mut name = Name::of(wanted.to_bytes())?;
+    let is_path = wanted.to_bytes().contains(&b'/');
+    // A library's users look it up again by the name that they asked for, to check its versions.
+    // The loader remembers that name only if it is changed during the search.
+    if step == LA_SER_ORIG && name.is_renamed && !is_path {
+        return None;
+    }
+    let mut target = [0; PATH_MAX];
+    if name.major.is_empty() && !name.stem.starts_with(b"libmargay-") {
+        // Only the file that such a link leads to says which version is meant.
+        // SAFETY: `wanted` is a C string, and `target` has room for any path.
+        if !is_path
+            || unsafe { libc::realpath(wanted.as_ptr(), target.as_mut_ptr().cast()) }.is_null()
+        {
+            return None;
+        }
+        name = Name::of(CStr::from_bytes_until_nul(&target).ok()?.to_bytes())?;
+        name.major.first()?;
+    }
+    beside_us(&[name.stem, b".so", name.major], buffer)
+}
+
+/// The path of a file in this library's own folder, if it exists.
+fn beside_us<'a>(file: &[&[u8]], buffer: &'a mut [u8]) -> Option<&'a CStr> {
     let mut info = MaybeUninit::<libc::Dl_info>::uninit();
     // SAFETY: on success `dladdr` fills `info` in, with a name that lasts as long as this library.
     let own_path = unsafe {
@@ -48,7 +99,12 @@ fn beside_us<'a>(file: &[u8], buffer: &'a mut [u8]) -> Option<&'a CStr> {
         CStr::from_ptr(info.assume_init().dli_fname).to_bytes()
     };
     let folder = &own_path[..=own_path.iter().rposition(|&byte| byte == b'/')?];
-    for (place, &byte) in buffer.iter_mut().zip(folder.iter().chain(file).chain(&[0])) {
+    for (place, &byte) in buffer.iter_mut().zip(
+        folder
+            .iter()
+            .chain(file.iter().copied().flatten())
+            .chain(&[0]),
+    ) {
         *place = byte;
     }
     let path = CStr::from_bytes_until_nul(buffer).ok()?;
@@ -69,16 +125,16 @@ unsafe extern "C" fn la_objsearch(
     _: *mut usize,
     step: c_uint,
 ) -> *const c_char {
-    // One buffer for each library: the loader may keep a path while it asks about another.
-    static mut PATHS: [[u8; PATH_MAX]; LIBRARIES.len()] = [[0; PATH_MAX]; LIBRARIES.len()];
-    let redirected = || {
-        // SAFETY: the loader passes a C string.
-        let file = replacement(unsafe { CStr::from_ptr(name) }.to_bytes())?;
-        let index = LIBRARIES.iter().position(|&library| library == file)?;
-        // SAFETY: the loader holds its lock around this call, so no other runs meanwhile.
-        beside_us(file, unsafe { &mut PATHS[index] })
+    // The loader has copied one answer before it asks the next question.
+    static mut PATH: [u8; PATH_MAX] = [0; PATH_MAX];
+    // SAFETY: the loader passes a C string, and holds its lock, so no other call runs meanwhile.
+    let (wanted, buffer) = unsafe {
+        (
+            CStr::from_ptr(name),
+            core::slice::from_raw_parts_mut((&raw mut PATH).cast(), PATH_MAX),
+        )
     };
-    let path = (step == LA_SER_ORIG).then(redirected).flatten();
+    let path = replacement(wanted, step, buffer);
     path.map_or(name, CStr::as_ptr)
 }
 
@@ -104,23 +160,24 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_driver_and_known_runtimes_are_replaced() {
+    fn names_are_reduced_to_their_sonames() {
         for (wanted, expected) in [
-            ("libcuda.so", Some("libcuda.so.1")),
-            ("/usr/lib/libcuda.so.580.65.06", Some("libcuda.so.1")),
-            ("/wheel/lib/libcudart.so.12", Some("libcudart.so.12")),
-            ("libcudart.so.13.0.96", Some("libcudart.so.13")),
-            ("libcudart.so", None),
-            ("libcudart.so.11.0", None),
-            ("libcudart.so.120", None),
+            ("libcuda.so", Some("libcuda.1")),
+            ("/usr/lib/libcuda.so.580.65.06", Some("libcuda.1")),
+            ("libnvidia-ml.so.580.65.06", Some("libnvidia-ml.1")),
+            ("/wheel/lib/libcudart.so.12", Some("libcudart.12")),
+            ("libcublasLt.so.13.0.96", Some("libcublasLt.13")),
+            ("libcudart-d0da41ae.so.12.0", Some("libcudart.12")),
+            ("libcudart.41118559.so.12", Some("libcudart.12")),
+            ("libcudart-profiler.so.12", Some("libcudart-profiler.12")),
+            ("libcudart.so", Some("libcudart")),
+            ("libcudart.so.120", Some("libcudart.120")),
             ("libcuda.so.helper", None),
+            ("libcuda.socket", None),
             ("/libcuda.so.1/libm.so.6", None),
         ] {
-            assert_eq!(
-                replacement(wanted.as_bytes()),
-                expected.map(str::as_bytes),
-                "{wanted}"
-            );
+            let found = Name::of(wanted.as_bytes()).map(|name| [name.stem, name.major].concat());
+            assert_eq!(found.as_deref(), expected.map(str::as_bytes), "{wanted}");
         }
     }
 }
