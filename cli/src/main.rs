@@ -14,6 +14,7 @@ mod relay;
 mod run;
 mod signals;
 mod size;
+mod smi;
 mod vm;
 mod worker;
 
@@ -43,6 +44,8 @@ enum Command {
     Keys(keys::Args),
     /// Print what to add to a VM's definition
     Attach(attach::Args),
+    /// Show this guest's GPUs and their processes, as nvidia-smi does
+    Smi(smi::Args),
     /// Measure what Margay adds to the same work on the driver alone
     Bench(bench::Args),
     #[command(hide = true)]
@@ -55,7 +58,7 @@ enum Command {
 
 fn main() -> ExitCode {
     logger::install();
-    let result = match Cli::parse().command {
+    let result = match Cli::parse_from(smi::arguments()).command {
         Command::Run(args) => run::run(&args),
         Command::Cc(args) => cc::run(&args),
         Command::Backend(args) => backend::run(&args),
@@ -64,6 +67,7 @@ fn main() -> ExitCode {
         Command::Relay(args) => relay::run(args),
         Command::Attach(args) => attach::run(&args),
         Command::Bench(args) => bench::run(&args),
+        Command::Smi(args) => smi::run(&args),
         Command::GuestAgent => vm::agent(),
         Command::Worker(args) => worker::run(args),
     };

@@ -63,8 +63,11 @@ fn library_variables() -> Result<Vec<(OsString, OsString)>> {
                 .context("Margay cannot be used from a folder with a colon in its path")?,
         ))
     };
+    // An unset PATH stands for the system's folders, which ours alone would replace.
+    let programs = env::var_os("PATH").map(|_| ("PATH", libraries.join("bin")));
     [("LD_LIBRARY_PATH", libraries), ("LD_AUDIT", audit)]
         .into_iter()
+        .chain(programs)
         .filter(|(_, path)| path.exists())
         .map(prepend)
         .collect()

@@ -40,6 +40,7 @@ const LINK_REFUSING: &str = "guest-driver/refusing/link.sh";
 #[rustfmt::skip]
 const CONTENTS: &[(&str, &str, Source)] = &[
     ("bin/margay", "margay", Built("margay")),
+    ("lib/margay/bin/nvidia-smi", "margay", Link("../../../bin/margay")),
     ("lib/margay/libcuda.so.1", "margay-cuda", Built("libmargay_cuda.so")),
     ("lib/margay/libcuda.so", "margay-cuda", Link("libcuda.so.1")),
     ("lib/margay/counting/libcuda.so.1", "margay-counting-driver", Built("libmargay_counting_driver.so")),
