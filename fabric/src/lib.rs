@@ -22,6 +22,8 @@ pub mod regions;
 mod relay;
 mod setup;
 mod spec;
+#[cfg(test)]
+mod tests;
 mod tuning;
 
 pub use dial::{Unreachable, survey};

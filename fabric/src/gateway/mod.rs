@@ -1,10 +1,9 @@
 //! The threads of a node that stand for one remote client. To its worker they are a local one.
 
-mod pump;
-mod queue;
+pub mod pump;
+pub mod queue;
 mod requests;
 
-use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, mpsc};
@@ -16,7 +15,7 @@ use margay_node::Worker;
 use margay_wire::codec::{Message, Reader};
 use margay_wire::handshake::Answer;
 use parking_lot::RwLock;
-use pump::{GatewayPump, News, Server};
+use pump::{GatewayPump, News};
 pub use requests::Exports;
 use requests::{Failure, Requests};
 
@@ -59,16 +58,8 @@ pub fn serve(
     let requests = Requests::new(control, &gateway.postbox, &gateway.regions, exports)?;
     thread::scope(|scope| {
         let ((to_control, asks), (to_supervision, orders)) = (mpsc::channel(), mpsc::channel());
-        let mut pump = GatewayPump {
-            line,
-            mailbox,
-            servers: [to_control, to_supervision].map(Server::new),
-            worker: worker.as_fd(),
-            is_paused: &gateway.is_paused,
-            queues: BTreeMap::new(),
-            unreported_since: None,
-            results: Vec::new(),
-        };
+        let (servers, is_paused) = ([to_control, to_supervision], &gateway.is_paused);
+        let mut pump = GatewayPump::new(line, mailbox, servers, worker.as_fd(), is_paused);
         spawn(scope, "requests", move || {
             gateway.serve_requests(scope, asks, requests, carrier);
         })?;

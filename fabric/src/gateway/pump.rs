@@ -31,20 +31,13 @@ pub enum News {
 }
 
 /// The thread that serves one asker's requests.
-pub struct Server {
+struct Server {
     requests: mpsc::Sender<Ask>,
     /// The request that it is serving.
     serving: Option<Ask>,
 }
 
 impl Server {
-    pub fn new(requests: mpsc::Sender<Ask>) -> Self {
-        Self {
-            requests,
-            serving: None,
-        }
-    }
-
     fn start(&mut self, ask: Ask) -> Result<(), Malformed> {
         if self.serving.replace(ask.clone()).is_some() {
             return Err(Malformed::Impossible("second request before an answer"));
@@ -56,21 +49,44 @@ impl Server {
 }
 
 pub struct GatewayPump<'a> {
-    pub line: &'a mut Line,
-    pub mailbox: Mailbox<News>,
+    line: &'a mut Line,
+    mailbox: Mailbox<News>,
     /// By [`Asker`].
-    pub servers: [Server; 2],
+    servers: [Server; 2],
     /// Readable once the worker has ended.
-    pub worker: BorrowedFd<'a>,
-    pub is_paused: &'a AtomicBool,
-    pub queues: BTreeMap<QueueId, Queue>,
+    worker: BorrowedFd<'a>,
+    is_paused: &'a AtomicBool,
+    queues: BTreeMap<QueueId, Queue>,
     /// Since when the relay has not been told of something that is finished.
-    pub unreported_since: Option<Instant>,
+    unreported_since: Option<Instant>,
     /// Kept only for its capacity.
-    pub results: Vec<u8>,
+    results: Vec<u8>,
 }
 
-impl GatewayPump<'_> {
+impl<'a> GatewayPump<'a> {
+    /// Requests go to `servers`, by [`Asker`], whose answers come to `mailbox`.
+    pub fn new(
+        line: &'a mut Line,
+        mailbox: Mailbox<News>,
+        servers: [mpsc::Sender<Ask>; 2],
+        worker: BorrowedFd<'a>,
+        is_paused: &'a AtomicBool,
+    ) -> Self {
+        Self {
+            line,
+            mailbox,
+            servers: servers.map(|requests| Server {
+                requests,
+                serving: None,
+            }),
+            worker,
+            is_paused,
+            queues: BTreeMap::new(),
+            unreported_since: None,
+            results: Vec::new(),
+        }
+    }
+
     fn hear(&mut self, news: News) -> Result<(), LinkError> {
         match news {
             News::Answer(asker, outcome) => {

@@ -4,7 +4,7 @@
 //! paused, and it is killed to end it.
 
 mod memory;
-mod pump;
+pub(crate) mod pump;
 mod requests;
 
 use std::collections::BTreeMap;

@@ -1,5 +1,6 @@
 //! What crosses a channel: what a real worker makes of raw commands, and what reaches its driver.
 
+mod link;
 mod raw;
 mod recorded;
 mod worker;
@@ -28,6 +29,20 @@ fn main() -> ExitCode {
     }
     let mut trials = trials![
         the_benchmark_prints_each_figure,
+        link::access::each_refusal_has_its_cure_and_starts_no_worker,
+        link::access::connections_that_say_nothing_keep_nobody_out,
+        link::access::a_node_does_not_listen_without_keys,
+        link::faults::a_link_that_closes_mid_copy_fails_the_copy,
+        link::faults::a_changed_byte_fails_the_copy,
+        link::faults::a_killed_node_or_worker_ends_the_client,
+        link::faults::silence_ends_a_link_unless_it_is_idle_or_paused,
+        link::traffic::bytes_are_encrypted_unless_the_node_says_otherwise,
+        link::traffic::one_copy_is_striped_over_every_lane,
+        link::traffic::delay_and_stalls_only_slow_a_copy,
+        link::traffic::a_client_gets_the_gpus_that_it_chose,
+        link::traffic::memory_is_shared_only_within_a_tenant,
+        link::traffic::unmapped_memory_is_out_of_reach,
+        link::traffic::a_relay_and_its_worker_end_with_their_client,
         recorded::launch_attributes_arrive,
         recorded::a_deferred_failure_is_named_and_stays,
         recorded::margay_wait_gives_each_call_its_own_error,

@@ -9,8 +9,9 @@ use margay_control::{Control, Extent, QueueBells};
 use margay_node::{GpuSpec, Installation, Node, Tenant, Worker};
 use margay_tests::{Dist, Result};
 use margay_wire::calls::{self, Call};
+use margay_wire::codec::{Message, Reader};
 use margay_wire::command::{Header, ReplyHeader};
-use margay_wire::handshake::Hello;
+use margay_wire::handshake::{Answer, Hello};
 use margay_wire::queue::{Position, Producer, QUEUE_LEN, QueueMemory};
 use margay_wire::window::Window;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -35,13 +36,27 @@ pub fn window() -> Window {
     Window::candidates().next().unwrap()
 }
 
-/// Waits for a worker to end, and returns its exit status, or none if a signal ended it.
-pub fn exit_status(worker: &Worker) -> Option<i32> {
+pub fn hello() -> Vec<u8> {
+    let hello = Hello {
+        window: window(),
+        visible_devices: None,
+        seat: None,
+        process: 0,
+    };
+    hello.to_bytes()
+}
+
+pub fn await_end(worker: &Worker) {
     let ended = poll(
         &mut [PollFd::new(worker, PollFlags::IN)],
         Some(&PATIENCE.try_into().unwrap()),
     );
     assert_eq!(ended, Ok(1), "the worker goes on");
+}
+
+/// Waits for a worker to end, and returns its exit status, or none if a signal ended it.
+pub fn exit_status(worker: &Worker) -> Option<i32> {
+    await_end(worker);
     let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
     waitid(WaitId::PidFd(worker.as_fd()), options)
         .unwrap()
@@ -61,17 +76,16 @@ impl RawClient {
     /// A client with a current context. Its queue is at the start of the window, and a page follows.
     pub fn new(tenant: &Tenant) -> Self {
         let (worker, control) = tenant.start_worker().unwrap();
-        control
-            .hello(
-                &Hello {
-                    window: window(),
-                    visible_devices: None,
-                    seat: None,
-                    process: 0,
-                }
-                .to_bytes(),
-            )
-            .unwrap();
+        Self::of(worker, control)
+    }
+
+    /// Likewise, of any process that acts as a worker.
+    pub fn of(worker: Worker, control: Control) -> Self {
+        let answer = control.hello(&hello()).unwrap();
+        assert_eq!(
+            Answer::decode(&mut Reader::new(&answer)),
+            Ok(Answer::Welcome)
+        );
         let (file, len) = (
             memfd_create(c"queue", MemfdFlags::CLOEXEC).unwrap(),
             QUEUE_LEN as u64 + 4096,
