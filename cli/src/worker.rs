@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use margay_abi::Uuid;
 use margay_wire::codec::Message;
-use margay_worker::Config;
+use margay_worker::{Config, LibraryFolder};
 use rustix::stdio::{dup2_stdin, dup2_stdout};
 
 #[derive(Debug, clap::Args)]
@@ -24,6 +24,9 @@ pub struct Args {
     /// Where to leave IPC handles
     #[arg(long, required_unless_present = "probe")]
     exchange: Option<PathBuf>,
+    /// A folder with NVIDIA's maths libraries, as MAJOR=FOLDER
+    #[arg(long)]
+    libraries: Vec<LibraryFolder>,
     /// Only describe the driver's devices, on standard output
     #[arg(long, conflicts_with = "exchange")]
     probe: bool,
@@ -34,6 +37,7 @@ pub fn run(
         driver,
         devices,
         exchange,
+        libraries,
         ..
     }: Args,
 ) -> Result<ExitCode> {
@@ -45,6 +49,7 @@ pub fn run(
                 driver,
                 devices,
                 exchange,
+                libraries,
             },
             control.into(),
             supervision.into(),

@@ -1,5 +1,6 @@
 //! Chooses a driver and its devices, and checks at start that they work.
 
+use std::ffi::OsString;
 use std::io;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -161,7 +162,7 @@ impl Launcher {
     }
 
     /// `margay worker`, with its driver chosen.
-    pub fn command(&self, _settings: &Settings) -> Command {
+    pub fn command(&self, settings: &Settings) -> Command {
         let mut command = Command::new(self.installation.program());
         // With the audit library, the worker's driver would be our own guest library.
         command.arg("worker").env_remove("LD_AUDIT");
@@ -173,6 +174,11 @@ impl Launcher {
                 .arg(self.installation.cpu_driver())
                 .env("MARGAY_CPU_DEVICES", devices.to_string()),
         };
+        for (major, folder) in &settings.libraries {
+            let mut option = OsString::from(format!("--libraries={major}="));
+            option.push(folder);
+            command.arg(option);
+        }
         command.env_remove(visible_devices::VARIABLE);
         command
     }

@@ -22,6 +22,11 @@ pub fn include_dir(major: u32) -> PathBuf {
     .join("include")
 }
 
+/// The headers of NVIDIA's maths libraries for CUDA 12 or 13.
+pub fn library_headers_dir(major: u32) -> PathBuf {
+    cache_dir().join(format!("library-headers-{major}"))
+}
+
 /// NVIDIA's samples as Debian ships them, with `Samples` and `Common`.
 pub fn samples_dir() -> PathBuf {
     cache_dir().join("samples")

@@ -26,8 +26,9 @@ impl Compiler {
     pub fn command_line(self) -> Result<Vec<String>> {
         let text = |path: PathBuf| path.to_string_lossy().into_owned();
         let dist = Dist::find()?;
+        let headers = |major| format!("-I{}", text(cache::library_headers_dir(major)));
         let Self::Nvcc(major) = self else {
-            return Ok(vec![text(dist.margay()), "cc".to_owned()]);
+            return Ok(vec![text(dist.margay()), "cc".to_owned(), headers(12)]);
         };
         let toolkit = cache::toolkit_dir(major);
         let nvcc = toolkit.join("bin/nvcc");
@@ -44,7 +45,10 @@ impl Compiler {
         let folders =
             [toolkit.join("lib"), dist.libraries()].map(|folder| format!("-L{}", text(folder)));
         let quiet = "-Wno-deprecated-gpu-targets".to_owned();
-        Ok([text(nvcc), quiet].into_iter().chain(folders).collect())
+        Ok([text(nvcc), quiet, headers(major)]
+            .into_iter()
+            .chain(folders)
+            .collect())
     }
 }
 

@@ -72,6 +72,12 @@ impl Scope {
         self.add(Self::key(id));
     }
 
+    /// Adds an object of a maths library's. Their keys count down, away from those of the driver's.
+    #[inline]
+    pub fn add_library_object(&mut self, number: u32) {
+        self.add(number.wrapping_neg() << 2);
+    }
+
     #[expect(
         clippy::cast_possible_truncation,
         reason = "a key is the serial number's low bits"

@@ -8,6 +8,7 @@ pub mod codec;
 pub mod command;
 pub mod handles;
 pub mod handshake;
+pub mod libraries;
 pub mod messages;
 pub mod patience;
 pub mod queue;

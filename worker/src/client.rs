@@ -15,6 +15,7 @@ use crate::Config;
 use crate::exchange::Exchange;
 use crate::holds::Holds;
 use crate::hooks::Linkers;
+use crate::libraries::Libraries;
 use crate::memory::SharedMemory;
 use crate::objects::Objects;
 use crate::order::Turns;
@@ -35,6 +36,7 @@ pub struct Client {
     pub exchange: Exchange,
     pub tickets: Tickets,
     pub linkers: Linkers,
+    pub libraries: Libraries,
     /// Set if the client is on another host.
     pub carrier: OnceLock<Carrier>,
     pub replicas: Replicas,
@@ -57,6 +59,7 @@ impl Client {
             exchange: Exchange::new(config.exchange.clone()),
             tickets: Tickets::default(),
             linkers: Linkers::default(),
+            libraries: Libraries::new(&config.libraries, config.driver.as_deref()),
             carrier: OnceLock::new(),
             holds: Holds::default(),
             replicas: Replicas::default(),

@@ -13,6 +13,7 @@ mod frame;
 mod holds;
 mod hooks;
 mod lane;
+mod libraries;
 mod marshal;
 mod memory;
 mod objects;
@@ -28,6 +29,7 @@ use std::path::PathBuf;
 
 pub use control::serve;
 pub use driver::{DriverError, probe};
+pub use libraries::LibraryFolder;
 use margay_abi::Uuid;
 
 /// What the node tells a worker.
@@ -39,6 +41,8 @@ pub struct Config {
     pub devices: Vec<Uuid>,
     /// This worker's folder for IPC handles. Its siblings belong to the tenant's other workers.
     pub exchange: PathBuf,
+    /// Where NVIDIA's maths libraries are looked for first.
+    pub libraries: Vec<LibraryFolder>,
 }
 
 /// Ends the process at once. The driver's exit handlers could wait for an endless kernel.

@@ -125,6 +125,11 @@ impl SharedMemory {
         self.window.host().contains(&address)
     }
 
+    /// Whether an address is in the window's part for what the driver maps.
+    pub fn is_device(&self, address: u64) -> bool {
+        self.window.device().contains(&address)
+    }
+
     /// A pointer for the driver, if all `len` bytes from `address` are the client's.
     #[inline]
     pub fn pointer(&self, address: u64, len: usize) -> Result<HostPtr> {

@@ -19,9 +19,11 @@ enum Source {
     /// This command from the repository writes it, given its path as the last argument. Cargo's
     /// release folder is in `$RELEASE_DIR`.
     Script(&'static [&'static str]),
+    /// It is a folder, which gets the guest's maths libraries.
+    Libraries,
 }
 
-use Source::{Built, Link, Script};
+use Source::{Built, Libraries, Link, Script};
 
 /// The part that is no cargo package: kernels and initramfs images for `margay run --vm`.
 const GUEST: &str = "guest";
@@ -68,6 +70,8 @@ const CONTENTS: &[(&str, &str, Source)] = &[
     ("lib/margay/libcusparseLt.so.0", REFUSING, Script(&[LINK_REFUSING])),
     ("lib/margay/libnccl.so.2", REFUSING, Script(&[LINK_REFUSING])),
     ("lib/margay/libnvshmem_host.so.3", REFUSING, Script(&[LINK_REFUSING])),
+    ("lib/margay/libmargay-libraries.so", "margay-libraries", Built("libmargay_libraries.so")),
+    ("lib/margay", "margay-libraries", Libraries),
     ("lib/margay/libmargay-audit.so", "margay-audit", Built("libmargay_audit.so")),
     ("lib/margay/guest/6.1", GUEST, Script(&["vm/image/build", "6.1"])),
     ("lib/margay/guest/6.12", GUEST, Script(&["vm/image/build", "6.12"])),
@@ -133,6 +137,7 @@ fn place(source: &Source, release: &Path, path: &Path) -> Result<()> {
             fs::copy(&built, &fresh).with_context(|| format!("copying {}", built.display()))?;
         }
         Link(target) => symlink(target, &fresh)?,
+        Libraries => return crate::libraries::link_all(path),
         Script(words) => {
             let mut command = Command::new(repository().join(words[0]));
             command.args(&words[1..]).arg(path);

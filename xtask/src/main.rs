@@ -5,6 +5,7 @@ mod check;
 mod coverage;
 mod dist;
 mod gpu_kit;
+mod libraries;
 mod process;
 mod pytorch;
 mod samples;

@@ -65,6 +65,14 @@ const NVCC_12_PACKAGES: &[&str] = &[
     "cuda-profiler-api",
 ];
 
+/// The maths libraries' headers for CUDA 12 and 13. conda-forge has them apart from the libraries,
+/// which come to gigabytes.
+#[rustfmt::skip]
+const LIBRARY_HEADERS: [(u32, &[&str]); 2] = [
+    (12, &["libcublas-dev=12.9.1.4", "libcudnn-dev=9.10.2.21", "libcufft-dev=11.4.1.4", "libcurand-dev=10.3.10.19", "libcusolver-dev=11.7.5.82", "libcusparse-dev=12.5.10.65"]),
+    (13, &["libcublas-dev=13.3.0.5", "libcudnn-dev=9.20.0.48", "libcufft-dev=12.2.0.37", "libcurand-dev=10.4.2.51", "libcusolver-dev=12.1.0.51", "libcusparse-dev=12.7.9.17"]),
+];
+
 const PYTHON_BINDINGS: &[&str] = &["cuda-bindings==13.0.3"];
 
 /// cudarc's tests compile their kernels to PTX with NVRTC.
@@ -93,7 +101,38 @@ pub fn base() -> Result<()> {
 pub fn samples(slow: bool) -> Result<()> {
     let more = if slow { SLOW_SAMPLE_PACKAGES } else { &[] };
     install_packages(&[BASE_PACKAGES, OPENMP_PACKAGES, more].concat())?;
+    library_headers()?;
     base()
+}
+
+/// Installs the maths libraries' headers, where that is possible.
+fn library_headers() -> Result<()> {
+    for (major, packages) in LIBRARY_HEADERS {
+        let folder = cache::library_headers_dir(major);
+        let what = format!("the headers of CUDA {major}'s maths libraries");
+        if exists("micromamba") {
+            provide(&what, &folder, packages, |folder| {
+                merge_headers(packages, folder)
+            })?;
+        } else if !folder.exists() {
+            eprintln!("What needs {what} will be skipped. Install micromamba to get them.");
+        }
+    }
+    Ok(())
+}
+
+fn merge_headers(packages: &[&str], folder: &Path) -> Result<()> {
+    let work = TempDir::new_in(cache::cache_dir())?;
+    let prefix = work.path().join("prefix");
+    micromamba(&prefix).arg("--no-deps").args(packages).read()?;
+    for part in ["include", "targets/x86_64-linux/include"] {
+        Command::new("cp")
+            .arg("-rLT")
+            .arg(prefix.join(part))
+            .arg(folder)
+            .run()?;
+    }
+    Ok(())
 }
 
 /// Installs what the linters need.
@@ -323,6 +362,11 @@ fn nvcc_13(folder: &Path) -> Result<()> {
 }
 
 fn nvcc_12(folder: &Path) -> Result<()> {
+    micromamba(folder).args(NVCC_12_PACKAGES).read().map(drop)
+}
+
+/// The command that installs its further arguments from conda-forge into `folder`.
+fn micromamba(folder: &Path) -> Command {
     let mut create = Command::new("micromamba");
     create.args([
         "create",
@@ -332,7 +376,8 @@ fn nvcc_12(folder: &Path) -> Result<()> {
         "conda-forge",
         "--prefix",
     ]);
-    create.arg(folder).args(NVCC_12_PACKAGES).read().map(drop)
+    create.arg(folder);
+    create
 }
 
 /// The samples are in `contrib`, which few machines list. apt is given sources and a state of its

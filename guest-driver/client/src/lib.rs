@@ -10,6 +10,7 @@ mod channel;
 mod copy;
 mod couriers;
 mod lane;
+mod libraries;
 mod link;
 mod marshal;
 mod memory;
@@ -20,6 +21,7 @@ mod route;
 mod session;
 mod thread;
 
+pub use libraries::LIBRARY_INTERFACE;
 pub use report::{enter, unsupported};
 
 /// The forwarded calls, as the call table declares them.

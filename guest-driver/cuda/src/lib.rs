@@ -11,6 +11,12 @@ extern "C" fn margayGuestProtocol() -> u32 {
     margay_wire::handshake::VERSION
 }
 
+/// What Margay's maths libraries submit their calls through.
+#[unsafe(no_mangle)]
+extern "C" fn margayLibraryInterface_v1() -> &'static margay_wire::libraries::Interface {
+    &margay_client::LIBRARY_INTERFACE
+}
+
 mod api {
     use std::ffi::CStr;
 

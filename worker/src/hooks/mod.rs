@@ -23,3 +23,5 @@ pub use launches::*;
 pub use memory::*;
 pub use nvml::*;
 pub use remote::*;
+
+pub use crate::libraries::margayLibraryCall;
