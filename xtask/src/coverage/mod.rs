@@ -1,6 +1,7 @@
 //! `cargo xtask coverage`: writes docs/coverage.md from the call tables and the tests' traces.
 
 mod functions;
+mod libraries;
 mod page;
 mod reach;
 

@@ -36,6 +36,7 @@ pub fn render(driver: &[Function], runtime: &[Function]) -> String {
         COUNTING.to_owned(),
         api("Driver API", driver),
         api("Runtime API", runtime),
+        super::libraries::section(),
     ];
     sections.join("\n")
 }
