@@ -68,6 +68,11 @@ impl Runner {
         })
     }
 
+    /// How many `--gpu` options it gives.
+    pub fn device_count(&self) -> usize {
+        self.gpus.len()
+    }
+
     /// Moves GPUs to nodes that are reached over TCP. Each group is the positions of one node's.
     pub fn over_tcp(mut self, groups: &[&[usize]]) -> Result<Self> {
         let keys = self.scratch.path().join("keys");
@@ -149,9 +154,10 @@ impl Runner {
             Place::Margay => self.margay_run(),
             Place::Guest => Vec::new(),
         };
-        if !job.environment.is_empty() {
+        if !job.environment.is_empty() || !self.nodes.is_empty() {
             words.push("env".to_owned());
         }
+        words.extend((!self.nodes.is_empty()).then(|| "MARGAY_TEST_REMOTE=1".to_owned()));
         let words = words.iter().chain(&job.environment).chain(&job.command);
         words.map(|word| quote(word)).collect::<Vec<_>>().join(" ")
     }

@@ -138,6 +138,9 @@ pub fn test(full: bool) -> Result<()> {
             crate::samples::report(&SampleArgs::for_tests(vm, !full))
         });
     }
+    steps.run("samples over TCP", || {
+        crate::samples::report(&SampleArgs::for_tests(false, true).over_tcp())
+    });
     steps.run("the coverage page", crate::coverage::check);
     steps.run("rehearsal of the GPU kit", gpu_kit::rehearse);
     steps.finish()

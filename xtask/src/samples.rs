@@ -34,6 +34,9 @@ pub struct Args {
     /// Run them on the CPU device alone, without Margay's channel and worker
     #[arg(long, conflicts_with_all = ["vm", "gpus"])]
     native: bool,
+    /// Put the GPUs on a node that is reached over TCP, on loopback
+    #[arg(long, conflicts_with = "native")]
+    tcp: bool,
     /// A GPU to run them on, as for `margay run` [default: two CPU devices]
     #[arg(long = "gpu", value_name = "SPEC")]
     gpus: Vec<String>,
@@ -55,10 +58,16 @@ impl Args {
             vm,
             quick,
             native: false,
+            tcp: false,
             gpus: Vec::new(),
             timeout: samples::TIMEOUT.as_secs(),
             names: Vec::new(),
         }
+    }
+
+    /// The same, on a node that is reached over TCP.
+    pub fn over_tcp(self) -> Self {
+        Self { tcp: true, ..self }
     }
 
     fn place(&self) -> Place {
@@ -109,11 +118,16 @@ pub fn run(args: &Args) -> Result<()> {
 pub fn report(args: &Args) -> Result<()> {
     let samples = args.samples()?;
     let place = args.place();
-    let runner = match args.gpus.as_slice() {
+    let mut runner = match args.gpus.as_slice() {
         [] => Runner::new(place, 2)?,
         gpus => Runner::with_gpus(place, gpus.to_vec())?,
     };
-    let logs = repository().join("target/samples").join(place.name());
+    let mut logs = repository().join("target/samples").join(place.name());
+    if args.tcp {
+        let all: Vec<_> = (0..runner.device_count()).collect();
+        runner = runner.over_tcp(&[&all])?;
+        logs.set_extension("tcp");
+    }
     fs::create_dir_all(&logs)?;
 
     let mut rows = Vec::new();

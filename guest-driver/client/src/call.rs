@@ -152,22 +152,21 @@ impl Pending {
         wait: Wait,
         decode: &mut dyn FnMut(&mut Results<'_>) -> Result,
     ) -> Result<Site> {
-        let session = self.session;
+        let (session, call) = (self.session, self.call);
         let (site, context) = match session.channels.is_plain() {
             true => (Site::FIRST, thread::context()),
             false => self
                 .request()
-                .resolve(session, thread::take_forced_site())?,
+                .resolve(session, call, thread::take_forced_site())?,
         };
         let status = self.exchange(wait, site, context)?;
-        let call = self.call.number;
         let Buffers {
             request, results, ..
         } = self.buffers();
         if !results.is_empty() {
             decode(&mut Results {
                 reader: Reader::new(results),
-                subject: (request.subject, call),
+                subject: (request.subject, call.number),
                 site,
             })?;
         }

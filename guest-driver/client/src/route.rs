@@ -5,6 +5,7 @@
 
 use bytemuck::pod_read_unaligned;
 use margay_abi::{Context, Device, DevicePtr, Handle, HandleKind, Result, Stream};
+use margay_wire::calls::{self, Call};
 use margay_wire::codec::Writer;
 use margay_wire::handles::is_kind;
 use margay_wire::sites::Site;
@@ -136,6 +137,7 @@ impl Request {
     pub fn resolve(
         &mut self,
         session: &'static Session,
+        call: Call,
         forced: Option<Site>,
     ) -> Result<(Site, Context)> {
         let Self { bytes, route, .. } = self;
@@ -160,7 +162,10 @@ impl Request {
             }
             set(bytes, offset, namesakes.at(site, id));
         }
-        memory::name(session, site, route.named.iter().copied())?;
+        // Unlike a graph's node, a memset is over at the next wait, and has seen to its own memory.
+        if call != calls::margayFill {
+            memory::name(session, site, route.named.iter().copied())?;
+        }
         // Some calls about another context's objects need a current context, and any will do.
         let context = match thread::context() {
             current if current.is_null() || Site::of(current.0) == site => current,

@@ -59,6 +59,7 @@ CASE(many_pinned_buffers_do_not_overlap) {
 
 CASE(a_running_kernel_and_the_host_share_pinned_memory) {
     start();
+    REQUIRE_LIVE_HOST_MEMORY();
     CUstream stream = new_stream();
     CUfunction wait_for = function_in(module, "wait_for");
     volatile uint32_t *flag = pinned(), *progress = pinned();

@@ -18,7 +18,8 @@ static CUstream start_endless_kernel() {
     CUfunction wait_for = function_in(module, "wait_for");
     append(stream, address_of(started), 1);
     CHECK(launch_one(wait_for, stream, arguments));
-    while (!*started) usleep(100);
+    // A remote device's writes arrive with a query.
+    while (cuStreamQuery(stream) == CUDA_ERROR_NOT_READY && !*started) usleep(100);
     return stream;
 }
 
@@ -121,6 +122,7 @@ CASE(handled_signals_do_not_cut_a_wait_short) {
     static volatile uint32_t *flag;
     static volatile sig_atomic_t ticks;
     start();
+    REQUIRE_LIVE_HOST_MEMORY();
     CUstream stream = new_stream();
     CUdeviceptr word = new_word(1);
     flag = pinned();

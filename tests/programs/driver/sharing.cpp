@@ -170,6 +170,7 @@ CASE(a_descriptor_shares_physical_memory) {
 }
 
 CASE(a_descriptor_keeps_memory_alive_after_its_exporter_has_gone) {
+    if (getenv("MARGAY_TEST_REMOTE")) SKIP("a remote GPU's descriptor ends with its exporter");
     int ends[2];
     EXPECT_EQ(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends), 0);
     EXPECT_EQ(ending_of(spawn([&] {

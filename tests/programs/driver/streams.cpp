@@ -176,8 +176,10 @@ static void check_batch(int version) {
         operation(CU_STREAM_MEM_OP_WAIT_VALUE_32, (void *)(words + 1), 2),
         operation(CU_STREAM_MEM_OP_WRITE_VALUE_32, (void *)(words + 2), 3)};
     CHECK(call_version("cuStreamBatchMemOp", version, stream, 3u, batch, 0u));
-    while (words[0] != 1) usleep(100);
+    // A remote device's writes arrive with a query.
+    while (cuStreamQuery(stream) == CUDA_ERROR_NOT_READY && words[0] != 1) usleep(100);
     linger();
+    EXPECT_ERROR(CUDA_ERROR_NOT_READY, cuStreamQuery(stream));
     EXPECT_EQ(words[2], 0);
     words[1] = 2;
     CHECK(cuStreamSynchronize(stream));

@@ -60,6 +60,9 @@ inline int attribute(CUdevice_attribute which, CUdevice of = device) {
 #define REQUIRE(name)                                                                              \
     (attribute(CU_DEVICE_ATTRIBUTE_##name) ? (void)0 : SKIP("the device lacks " #name))
 
+// Skips a case in which the program and running work signal each other through host memory.
+#define REQUIRE_LIVE_HOST_MEMORY() REQUIRE(CONCURRENT_MANAGED_ACCESS)
+
 inline int device_count() {
     int count = -1;
     CHECK(cuDeviceGetCount(&count));

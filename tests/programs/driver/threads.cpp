@@ -81,6 +81,7 @@ CASE(a_spinning_kernel_released_by_a_memset) {
 
 CASE(a_gate_opened_by_the_host_after_a_round_trip) {
     start();
+    REQUIRE_LIVE_HOST_MEMORY();
     uint32_t *flag = pinned();
     CUdeviceptr other_word = new_word(1);
     CUevent event = new_event();

@@ -276,7 +276,7 @@ pub fn fill(mut fill: MemsetNodeParams, order: Order) -> Result {
         drop(registry);
         return forward::margayFill(Wait::Yes, &fill, order.stream, order.is_blocking.into());
     };
-    let target = Side::locate(
+    let mut target = Side::locate(
         session,
         &registry,
         context,
@@ -285,6 +285,7 @@ pub fn fill(mut fill: MemsetNodeParams, order: Order) -> Result {
         Claim::Device,
     )?;
     drop(registry);
+    target.bring_to(session, site_of_stream(order.stream))?;
     fill.destination = target.shared(fill.destination);
     let is_linear =
         (fill.pitch, fill.height) == (0, 1) && fill.destination.is_multiple_of(element as u64);
