@@ -1,14 +1,15 @@
 //! The devices that this process sees, and their memory budgets.
 
 mod attributes;
+mod budget;
 
 use std::env;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use margay_abi::{self as abi, Location, LocationType, Result, Status, Uuid, visible_devices};
 use parking_lot::Mutex;
 
+use self::budget::Budget;
 use crate::check::{ensure, given};
 use crate::context::Primary;
 use crate::memory::Gauge;
@@ -31,7 +32,9 @@ pub struct Device {
     position: u8,
     /// The size of its memory.
     pub total_bytes: usize,
-    used_bytes: AtomicUsize,
+    budget: Budget,
+    /// Whether new memory holds a pattern, as a GPU's may hold what its last user left.
+    pub is_dirty: bool,
     /// Its primary context.
     pub primary: Mutex<Primary>,
     /// Its own pool, once a program has used that.
@@ -60,19 +63,17 @@ impl Device {
 
     /// The memory that is not allocated.
     pub fn free_bytes(&self) -> usize {
-        self.total_bytes - self.used_bytes.load(Ordering::Relaxed)
+        self.budget.free()
+    }
+
+    /// Runs a kernel, and counts its time as the device's.
+    pub fn while_busy(&self, kernel: impl FnOnce()) {
+        self.budget.while_busy(kernel);
     }
 
     /// Takes `bytes` of its memory.
     pub fn charge(&'static self, bytes: usize) -> Result<Charge> {
-        let add = |used: usize| {
-            used.checked_add(bytes)
-                .filter(|&sum| sum <= self.total_bytes)
-        };
-        let taken = self
-            .used_bytes
-            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, add);
-        ensure(taken.is_ok(), Status::OUT_OF_MEMORY)?;
+        ensure(self.budget.take(bytes), Status::OUT_OF_MEMORY)?;
         Ok(Charge {
             device: self,
             bytes,
@@ -88,9 +89,7 @@ pub struct Charge {
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.device
-            .used_bytes
-            .fetch_sub(self.bytes, Ordering::Relaxed);
+        self.device.budget.give_back(self.bytes);
     }
 }
 
@@ -139,7 +138,8 @@ pub fn discover() -> Result {
         ordinal,
         position: positions[index],
         total_bytes: memory.unwrap_or(DEFAULT_MEMORY),
-        used_bytes: AtomicUsize::new(0),
+        budget: Budget::new(positions[index], memory.unwrap_or(DEFAULT_MEMORY)),
+        is_dirty: env::var_os("MARGAY_CPU_DIRTY").is_some_and(|value| value == "1"),
         primary: Mutex::new(Primary::new()),
         default_pool: OnceLock::new(),
         current_pool: Mutex::default(),

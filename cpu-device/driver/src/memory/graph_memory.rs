@@ -92,6 +92,10 @@ impl GraphAllocation {
         let (block, mut state) = (&self.block.0, self.state.lock());
         if state.memory.is_none() {
             state.memory = Some(block.device.charge(block.reach)?);
+            block
+                .mapping
+                .iter()
+                .for_each(|mapping| mapping.soil(block.device));
             block.device.graph_memory.lock().add(block.reach);
         }
         Ok(())

@@ -55,6 +55,7 @@ impl Mapping {
             // SAFETY: the advice changes no contents. It is only advice, so it may fail.
             let _ = unsafe { mm::madvise(pointer(mapping.start), len, Advice::LinuxHugepage) };
         }
+        device.inspect(|device| mapping.soil(device));
         Ok(mapping)
     }
 
@@ -86,7 +87,17 @@ impl Mapping {
                 offset,
             )
         };
-        Self::new(start, len, charge)
+        let mapping = Self::new(start, len, charge)?;
+        device.inspect(|device| mapping.soil(device));
+        Ok(mapping)
+    }
+
+    /// Fills new memory with a pattern, if its device is set to.
+    pub fn soil(&self, device: &Device) {
+        if device.is_dirty {
+            // SAFETY: the pages are writable, and nothing uses them yet.
+            unsafe { pointer(self.start).cast::<u8>().write_bytes(0xdb, self.len) };
+        }
     }
 
     /// Takes over whole pages.

@@ -46,8 +46,8 @@ impl Work {
             return;
         }
         match self {
-            Self::Kernel(launch) => launch.run(),
-            Self::Routine(routine) => routine.run(context),
+            Self::Kernel(launch) => context.device.while_busy(|| launch.run()),
+            Self::Routine(routine) => context.device.while_busy(|| routine.run(context)),
             Self::Copy(transfer) => transfer.run(),
             Self::Fill(fill) => fill.run(),
             Self::Values(operations) => operations.run(context),
