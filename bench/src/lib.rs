@@ -5,11 +5,13 @@
 
 mod comparison;
 mod ping_pong;
+mod shares;
 mod subject;
 mod work;
 
 pub use comparison::{Plan, Sides, compare_calls, compare_copies};
 pub use ping_pong::echo;
+pub use shares::{compare_shares, contend};
 pub use subject::serve;
 pub use work::Work;
 

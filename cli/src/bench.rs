@@ -16,6 +16,12 @@ pub struct Args {
     /// Take few samples and skip the largest copies, to check that it all works
     #[arg(long)]
     quick: bool,
+    /// Measure how two busy tenants with weights 1 and 3 divide the GPU
+    #[arg(long)]
+    shares: bool,
+    /// Be one of those tenants, on this driver
+    #[arg(long, hide = true)]
+    contend: Option<CString>,
     /// Be one side of a comparison, on this driver
     #[arg(long, hide = true)]
     serve: Option<String>,
@@ -28,6 +34,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     match &args.serve {
         // SAFETY: the user chose this library as the driver.
         Some(driver) => unsafe { margay_bench::serve(&CString::new(driver.as_str())?) }?,
+        // SAFETY: likewise.
+        None if let Some(driver) = &args.contend => unsafe { margay_bench::contend(driver) }?,
+        None if args.shares => crate::bench_shares::compare(&args.gpu, args.quick)?,
         None if args.echo => margay_bench::echo()?,
         None => compare(args)?,
     }

@@ -13,10 +13,7 @@ impl Log for Logger {
 
     fn log(&self, record: &Record<'_>) {
         // A guest's text must not forge a line or steer a terminal.
-        let text = record
-            .args()
-            .to_string()
-            .replace(char::is_control, "\u{fffd}");
+        let text = margay_node::inert(&record.args().to_string());
         // One write, so that the lines of several processes do not mix. A closed log is no failure.
         let _ = io::stderr().write_all(format!("margay: {text}\n").as_bytes());
     }

@@ -3,18 +3,21 @@
 mod attach;
 mod backend;
 mod bench;
+mod bench_shares;
 mod cc;
 mod keys;
 mod listen;
 mod logger;
 mod node;
 mod node_args;
+mod operate;
 mod placement;
 mod relay;
 mod run;
 mod signals;
 mod size;
 mod smi;
+mod tables;
 mod vm;
 mod worker;
 
@@ -40,6 +43,8 @@ enum Command {
     Backend(backend::Args),
     /// Lend this host's GPUs, with quotas and shares
     Node(node::Args),
+    #[command(flatten)]
+    Operate(operate::Command),
     /// Make a cluster's credentials, or add to them
     Keys(keys::Args),
     /// Print what to add to a VM's definition
@@ -50,6 +55,8 @@ enum Command {
     Bench(bench::Args),
     #[command(hide = true)]
     GuestAgent,
+    #[command(hide = true)]
+    Monitor(node::MonitorArgs),
     #[command(hide = true)]
     Worker(worker::Args),
     #[command(hide = true)]
@@ -65,6 +72,8 @@ fn main() -> ExitCode {
         Command::Node(args) => node::run(&args),
         Command::Keys(args) => keys::run(&args),
         Command::Relay(args) => relay::run(args),
+        Command::Operate(command) => operate::run(command),
+        Command::Monitor(args) => node::monitor(&args),
         Command::Attach(args) => attach::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Smi(args) => smi::run(&args),

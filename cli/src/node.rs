@@ -3,11 +3,14 @@
 use std::io::Read;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::{env, io};
 
 use anyhow::Result;
+use margay_abi::Uuid;
 use margay_node::{
-    ClientCount, Config, GpuOption, Installation, Node, Service, ServiceError, Size,
+    ClientCount, Config, GpuOption, Installation, Load, MetricsAddress, Node, Service,
+    ServiceError, Size,
 };
 use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
 
@@ -17,6 +20,17 @@ use crate::signals;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
+    #[command(flatten)]
+    local: LocalArgs,
+    #[command(flatten)]
+    remote: ListenArgs,
+    /// Only check the configuration and the GPUs, and exit
+    #[arg(long)]
+    check: bool,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+struct LocalArgs {
     /// A GPU to lend: auto, cpu, nvidia:INDEX, nvidia:GPU-UUID or driver:PATH, then any of
     /// ,memory=SIZE and ,weight=N, which hold for each tenant [default: auto]
     #[arg(long = "gpu", value_name = "SPEC")]
@@ -31,13 +45,14 @@ pub struct Args {
     /// The most processes of a tenant's that may use the GPUs at once [default: 1024]
     #[arg(long, value_name = "N")]
     client_limit: Option<ClientCount>,
+    /// Serve Prometheus metrics at this port of loopback, or at ADDRESS:PORT
+    #[arg(long, value_name = "[ADDRESS:]PORT")]
+    metrics: Option<MetricsAddress>,
     #[command(flatten)]
     config: ConfigArgs,
-    #[command(flatten)]
-    remote: ListenArgs,
 }
 
-impl Args {
+impl LocalArgs {
     /// The file's configuration, under the flags.
     fn load(&self) -> Result<Config> {
         let mut config = self.config.load()?;
@@ -50,6 +65,7 @@ impl Args {
             .clone()
             .or_else(socket_from_environment)
             .or(node.socket.take());
+        node.metrics = self.metrics.or(node.metrics);
         defaults.pinned = self.pin_limit.or(defaults.pinned);
         defaults.clients = self.client_limit.or(defaults.clients);
         Ok(config)
@@ -58,19 +74,54 @@ impl Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     allow_all_descriptors()?;
-    let mut signals = signals::catch(&[libc::SIGTERM, libc::SIGINT])?;
-    let config = args.load()?;
+    let mut signals = signals::catch(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP])?;
+    let config = args.local.load()?;
     let settings = config.node.clone();
     let node = Node::start(Installation::current()?, config)?;
-    let _service = serve(&node, settings.socket.clone())?;
+    if args.check {
+        return Ok(ExitCode::SUCCESS);
+    }
+    let local = args.local.clone();
+    let load: Load = Arc::new(move || match local.config.config {
+        Some(_) => local.load().map_err(|error| format!("{error:#}")),
+        None => Err("the node has no file to read: start it with --config".to_owned()),
+    });
+    let service = serve(&node, settings.socket.clone(), &load)?;
+    if let Some(MetricsAddress(address)) = settings.metrics {
+        eprintln!(
+            "margay: metrics are at http://{}/metrics",
+            service.serve_metrics(address)?
+        );
+    }
     args.remote.start(&node, &settings)?;
-    signals.read_exact(&mut [0])?;
-    Ok(ExitCode::SUCCESS)
+    loop {
+        let mut signal = [0];
+        signals.read_exact(&mut signal)?;
+        match signal[0].into() {
+            libc::SIGHUP => service.reload(),
+            _ => return Ok(ExitCode::SUCCESS),
+        }
+    }
 }
 
-fn serve(node: &Node, socket: Option<PathBuf>) -> Result<Service, ServiceError> {
+#[derive(Debug, clap::Args)]
+pub struct MonitorArgs {
+    /// The driver beside which NVML lies, in place of NVIDIA's
+    #[arg(long)]
+    driver: Option<PathBuf>,
+    gpus: Vec<Uuid>,
+}
+
+/// `margay monitor`, which only a node starts.
+pub fn monitor(args: &MonitorArgs) -> Result<ExitCode> {
+    // It fails only when the node has gone, and then nobody is there to tell.
+    let outcome = margay_node::serve_monitor(args.driver.as_deref(), &args.gpus);
+    Ok(outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
+}
+
+fn serve(node: &Node, socket: Option<PathBuf>, load: &Load) -> Result<Service, ServiceError> {
     let start = |socket: PathBuf| {
-        Service::start(node, &socket)
+        Service::start(node, &socket, Arc::clone(load))
             .inspect(|_| eprintln!("margay: the node's socket is {socket:?}"))
     };
     match socket {

@@ -1,28 +1,48 @@
 //! The one place that knows who holds what of a host's GPUs.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fmt::Display;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use margay_control::Socket;
+use margay_ledger::Terms;
 use parking_lot::Mutex;
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use tempfile::TempDir;
 
 use crate::account::{Account, Member};
 use crate::admission::{self, Grant};
+use crate::chore::Chore;
 use crate::launcher::Launcher;
+use crate::police::Police;
 use crate::quarters::Quarters;
-use crate::text::Throttle;
-use crate::{Applicant, ClientCount, Config, Gpu, Installation, NodeError, Refusal, keeper};
+use crate::{
+    Applicant, Config, ConfigError, Gpu, Installation, NodeError, Refusal, keeper, scheduler,
+};
 
 /// The most VMs, runs and remote connections at once.
 pub const MAX_TENANCIES: usize = 4096;
+
+/// Only locks are kept there, so it may never hold a byte.
+fn new_books() -> std::io::Result<OwnedFd> {
+    let file = memfd_create(
+        c"margay-books",
+        MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+    )?;
+    fcntl_add_seals(&file, SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
 
 #[derive(Debug)]
 pub struct Authority {
     pub launcher: Launcher,
     pub state: Mutex<State>,
+    /// The file in which CPU devices keep their books, unless the driver is NVIDIA's.
+    pub books: Option<Arc<OwnedFd>>,
+    scheduler: Chore,
+    police: Chore,
 }
 
 #[derive(Debug)]
@@ -30,8 +50,10 @@ pub struct State {
     pub config: Config,
     pub is_draining: bool,
     pub accounts: BTreeMap<String, Account>,
-    /// For the lines about those who have no account.
-    pub throttle: Throttle,
+    /// What NVML last said of each GPU.
+    pub memory_used: Vec<Option<u64>>,
+    /// Whether an operator may ask for figures, so that they are measured even without a quota.
+    is_watched: bool,
     next_tenancy: u64,
 }
 
@@ -43,10 +65,52 @@ impl Authority {
             config,
             is_draining: false,
             accounts: BTreeMap::new(),
-            throttle: Throttle::default(),
+            memory_used: vec![None; launcher.gpus.len()],
+            is_watched: false,
             next_tenancy: 0,
         });
-        Ok(Arc::new(Self { launcher, state }))
+        let books = (!launcher.is_nvidia()).then(new_books).transpose()?;
+        Ok(Arc::new(Self {
+            launcher,
+            state,
+            books: books.map(Arc::new),
+            scheduler: Chore::default(),
+            police: Chore::default(),
+        }))
+    }
+
+    /// Starts all that `margay node` runs, whether or not it is needed yet.
+    pub fn watch(self: &Arc<Self>) {
+        let mut state = self.state.lock();
+        state.is_watched = true;
+        self.react(&mut state);
+    }
+
+    /// Sets gates and measures anew, after clients have come or gone.
+    fn react(self: &Arc<Self>, state: &mut State) {
+        let gpus = self.launcher.gpus.len();
+        if scheduler::tick(state, gpus).is_some() || state.is_watched {
+            let tick = move |authority: &Self| scheduler::tick(&mut authority.state.lock(), gpus);
+            self.scheduler.rouse("scheduler", self, tick);
+        }
+        let mut standings = state.accounts.values().flat_map(|account| &account.gpus);
+        if state.is_watched || standings.any(|standing| standing.memory_limit.is_some()) {
+            let mut police = Police::default();
+            self.police
+                .rouse("police", self, move |authority| police.patrol(authority));
+        }
+    }
+
+    /// Puts a new configuration in force, and returns the keys whose change needs a restart.
+    pub fn reconfigure(&self, mut config: Config) -> Result<Vec<&'static str>, ConfigError> {
+        config.check(&self.launcher.gpus)?;
+        let state = &mut *self.state.lock();
+        let kept = config.node.keep_fixed(&state.config.node);
+        state.config = config;
+        for (name, account) in &mut state.accounts {
+            account.revise(name, &state.config, &self.launcher.gpus);
+        }
+        Ok(kept)
     }
 
     fn gpus_of(&self, grant: &Grant) -> Vec<Gpu> {
@@ -86,10 +150,14 @@ impl Authority {
         let id = state.next_tenancy;
         state.next_tenancy += 1;
         let gpus = self.gpus_of(&grant);
-        let account = state.accounts.entry(applicant.name.clone()).or_default();
+        let account = match state.accounts.entry(applicant.name.clone()) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(Account::new(self.launcher.gpus.len())?),
+        };
         account
             .tenancies
             .insert(id, (applicant.origin.clone(), grant));
+        account.revise(&applicant.name, &state.config, &self.launcher.gpus);
         Ok(Arc::new(Tenancy {
             authority: Arc::clone(self),
             id,
@@ -122,12 +190,22 @@ impl Tenancy {
         let launcher = &self.authority.launcher;
         let folder = self.quarters.new_folder()?;
         let mut state = self.authority.state.lock();
-        let (slot, grant) = self.take_slot(&mut state)?;
+        let (slot, grant) = self.take_slot(&mut state).inspect_err(|_| {
+            state.account(&self.applicant.name).refused_clients += 1;
+        })?;
+        self.authority.react(&mut state);
         let settings = state.config.node.clone();
+        let terms = Terms {
+            ledger: Arc::clone(&state.account(&self.applicant.name).ledger),
+            slot,
+            gpus: launcher.gpus.iter().map(|gpu| gpu.uuid).collect(),
+            clears_memory: settings.clear_memory.unwrap_or(launcher.is_nvidia()),
+            books: self.authority.books.clone(),
+        };
         drop(state);
         let seat = Seat {
             tenancy: Arc::clone(self),
-            slot,
+            terms,
             folder,
         };
         let mut command = launcher.command(&settings);
@@ -143,16 +221,17 @@ impl Tenancy {
             return Err(Refusal::Draining);
         }
         let grant = admission::grant(&state.config, gpus, &self.applicant, self.user)?;
-        let limit = state.config.limit(name, |limits| limits.clients);
-        let limit = limit.unwrap_or(ClientCount::MOST).get();
-        let account = state.account(name);
-        if account.members.len() >= limit as usize {
-            return Err(Refusal::TooManyClients(name.clone(), limit));
-        }
-        account
+        let origin = &self.applicant.origin;
+        state
+            .account(name)
             .tenancies
-            .insert(self.id, (self.applicant.origin.clone(), grant.clone()));
-        Ok((account.seat(self.id, &grant), grant))
+            .insert(self.id, (origin.clone(), grant.clone()));
+        state.revise(name, gpus);
+        let account = state.account(name);
+        match account.seat(origin.clone(), &grant) {
+            Some(slot) => Ok((slot, grant)),
+            None => Err(Refusal::TooManyClients(name.clone(), account.client_limit)),
+        }
     }
 }
 
@@ -164,10 +243,17 @@ impl Drop for Tenancy {
         if account.tenancies.is_empty() {
             state.accounts.remove(name);
         }
+        state.revise(name, &self.authority.launcher.gpus);
     }
 }
 
 impl State {
+    fn revise(&mut self, name: &str, gpus: &[Gpu]) {
+        if let Some(account) = self.accounts.get_mut(name) {
+            account.revise(name, &self.config, gpus);
+        }
+    }
+
     fn account(&mut self, name: &str) -> &mut Account {
         self.accounts
             .get_mut(name)
@@ -181,7 +267,8 @@ pub struct Seat {
     // Before the tenancy, in whose folder it lies.
     folder: TempDir,
     tenancy: Arc<Tenancy>,
-    slot: usize,
+    /// What its worker is told first.
+    pub terms: Terms,
 }
 
 impl Seat {
@@ -196,12 +283,12 @@ impl Seat {
     }
 
     fn with_member<T>(&self, action: impl FnOnce(&mut Member) -> T) -> Option<T> {
-        self.with_account(|account| account.members.get_mut(&self.slot).map(action))
+        self.with_account(|account| account.members.get_mut(&self.terms.slot).map(action))
     }
 
     /// Records the worker's process.
     pub fn occupy(&self, pid: u32, pidfd: OwnedFd) {
-        self.with_member(|member| member.occupy(pid, pidfd));
+        self.with_account(|account| account.occupy(self.terms.slot, pid, pidfd));
     }
 
     pub fn set_paused(&self, is_paused: bool) {
@@ -223,6 +310,11 @@ impl Seat {
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        self.with_account(|account| account.unseat(self.slot));
+        let authority = &self.tenancy.authority;
+        let mut state = authority.state.lock();
+        state
+            .account(&self.tenancy.applicant.name)
+            .unseat(self.terms.slot);
+        authority.react(&mut state);
     }
 }

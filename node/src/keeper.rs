@@ -17,7 +17,7 @@ use rustix::process::{
 };
 
 use crate::authority::Seat;
-use crate::protocol::{self, Order, Tug};
+use crate::protocol::{self, Ending, Order, Tug};
 
 /// The longest line of a worker's. The rest of a longer one counts as another.
 const MAX_LINE_LEN: usize = 2048;
@@ -36,17 +36,16 @@ pub fn start(
     thread::Builder::new()
         .name("keeper".to_owned())
         .spawn(move || {
-            let reason = match Keeper::new(command, control, seat) {
+            let ending = match Keeper::new(command, control, seat) {
                 Ok((keeper, pidfd)) => {
                     let _ = started.send(Ok((keeper.child.0.id(), pidfd)));
                     keeper.run(&leash)
                 }
                 Err(error) => return drop(started.send(Err(error))),
             };
-            if let Some(reason) = reason {
-                // Nobody may be listening.
-                let _ = protocol::send(&leash, &Tug::Ended(reason), &[]);
-            }
+
+            // Nobody may be listening.
+            let _ = protocol::send(&leash, &Tug::Ended(ending), &[]);
         })?;
     let (id, pidfd) = outcome.recv().map_err(io::Error::other)??;
     Ok((id, pidfd, holder))
@@ -83,7 +82,8 @@ impl Keeper {
         seat: Option<Seat>,
     ) -> io::Result<(Self, OwnedFd)> {
         let (supervision, theirs) = Socket::pair()?;
-        if seat.is_some() {
+        if let Some(seat) = &seat {
+            seat.terms.send(&supervision).map_err(io::Error::other)?;
             command.stderr(Stdio::piped());
         }
         // Its own process group, so that Ctrl-C reaches the program and not the worker under it.
@@ -112,8 +112,8 @@ impl Keeper {
         Ok((keeper, holders))
     }
 
-    /// Returns once the worker is gone, with the reason if it was the node that ended it.
-    fn run(mut self, leash: &Socket) -> Option<String> {
+    /// Returns once the worker is gone.
+    fn run(mut self, leash: &Socket) -> Ending {
         loop {
             let mut watched = vec![
                 PollFd::new(&self.pidfd, PollFlags::IN),
@@ -134,13 +134,17 @@ impl Keeper {
             }
         }
         let _ = self.child.0.kill();
-        let signal = self.child.0.wait().ok().and_then(|status| status.signal());
+        let status = self.child.0.wait().ok();
+        let signal = status.and_then(|status| status.signal());
         (0..LAST_READS).find(|_| !self.read_stderr());
         self.log_lines(true);
         if let Some(signal) = signal.filter(|&signal| signal != Signal::KILL.as_raw()) {
             self.log(&format!("was ended by signal {signal}"));
         }
-        self.seat.as_ref()?.end_reason()
+        Ending {
+            code: status.and_then(|status| status.code()),
+            reason: self.seat.as_ref().and_then(Seat::end_reason),
+        }
     }
 
     fn obey(&self, leash: &Socket) -> Result<(), Error> {

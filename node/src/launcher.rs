@@ -149,6 +149,7 @@ impl Launcher {
         if launcher.gpus.is_empty() {
             launcher.gpus = present;
         }
+        launcher.gpus.truncate(margay_ledger::MAX_GPUS);
         Ok(launcher)
     }
 
@@ -163,9 +164,30 @@ impl Launcher {
 
     /// `margay worker`, with its driver chosen.
     pub fn command(&self, settings: &Settings) -> Command {
+        let mut command = self.with_driver("worker");
+        for (major, folder) in &settings.libraries {
+            let mut option = OsString::from(format!("--libraries={major}="));
+            option.push(folder);
+            command.arg(option);
+        }
+        command
+    }
+
+    /// `margay monitor`, for the node's GPUs.
+    pub fn monitor(&self) -> Command {
+        let mut command = self.with_driver("monitor");
+        command.args(self.gpus.iter().map(|gpu| gpu.uuid.to_string()));
+        command
+    }
+
+    pub fn is_nvidia(&self) -> bool {
+        matches!(self.driver, DriverChoice::Nvidia)
+    }
+
+    fn with_driver(&self, subcommand: &str) -> Command {
         let mut command = Command::new(self.installation.program());
         // With the audit library, the worker's driver would be our own guest library.
-        command.arg("worker").env_remove("LD_AUDIT");
+        command.arg(subcommand).env_remove("LD_AUDIT");
         match &self.driver {
             DriverChoice::Nvidia => &mut command,
             DriverChoice::Library(path) => command.arg("--driver").arg(path),
@@ -174,11 +196,6 @@ impl Launcher {
                 .arg(self.installation.cpu_driver())
                 .env("MARGAY_CPU_DEVICES", devices.to_string()),
         };
-        for (major, folder) in &settings.libraries {
-            let mut option = OsString::from(format!("--libraries={major}="));
-            option.push(folder);
-            command.arg(option);
-        }
         command.env_remove(visible_devices::VARIABLE);
         command
     }

@@ -52,8 +52,16 @@ pub enum Order {
 pub enum Tug {
     Done,
     Failed(String),
-    /// The node ended the worker, for this reason.
-    Ended(String),
+    /// The worker is gone. Nothing follows.
+    Ended(Ending),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Ending {
+    /// Its exit status, unless a signal ended it.
+    pub code: Option<i32>,
+    /// Why the node ended it, if it did.
+    pub reason: Option<String>,
 }
 
 pub fn send(

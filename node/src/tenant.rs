@@ -104,7 +104,10 @@ impl Tenant {
 }
 
 /// Answers a client's hello in a worker's place.
-pub fn refuse(control: Socket, refusal: &dyn std::fmt::Display) -> Result<(), margay_control::Error> {
+pub fn refuse(
+    control: Socket,
+    refusal: &dyn std::fmt::Display,
+) -> Result<(), margay_control::Error> {
     set_socket_timeout(&control, Timeout::Recv, Some(HELLO_LIMIT))?;
     let client = Incoming::new(control);
     client.next()?;

@@ -14,7 +14,7 @@ use rustix::net::{Shutdown, shutdown};
 use rustix::process::{Signal, pidfd_send_signal};
 
 use crate::keeper;
-use crate::protocol::{self, Order, Tug};
+use crate::protocol::{self, Ending, Order, Tug};
 
 /// How long a node may take to answer, beyond what the order itself takes.
 const ANSWER_LIMIT: Duration = Duration::from_secs(10);
@@ -29,7 +29,7 @@ pub struct Worker {
     /// Leads to the thread that keeps the process, in this program or in `margay node`.
     leash: Socket,
     turn: Mutex<()>,
-    end_reason: OnceLock<String>,
+    ending: OnceLock<Ending>,
 }
 
 impl Worker {
@@ -39,7 +39,7 @@ impl Worker {
             pidfd,
             leash,
             turn: Mutex::new(()),
-            end_reason: OnceLock::new(),
+            ending: OnceLock::new(),
         }
     }
 
@@ -77,8 +77,17 @@ impl Worker {
 
     /// Why the node ended the worker, such as an eviction, once it has.
     pub fn end_reason(&self) -> Option<&str> {
+        self.ending()?.reason.as_deref()
+    }
+
+    /// Its exit status, once it has ended, unless a signal ended it.
+    pub fn exit_code(&self) -> Option<i32> {
+        self.ending()?.code
+    }
+
+    fn ending(&self) -> Option<&Ending> {
         self.has_ended(Duration::ZERO).then(|| self.await_keeper());
-        self.end_reason.get().map(String::as_str)
+        self.ending.get()
     }
 
     fn order(&self, order: &Order, duration: Duration) -> Result<(), Error> {
@@ -93,8 +102,8 @@ impl Worker {
         match protocol::receive(&self.leash)?.0 {
             Tug::Done => Ok(()),
             Tug::Failed(reason) => Err(io::Error::other(reason).into()),
-            Tug::Ended(reason) => {
-                self.end_reason.get_or_init(|| reason);
+            Tug::Ended(ending) => {
+                self.ending.get_or_init(|| ending);
                 Err(Error::Closed)
             }
         }
@@ -105,8 +114,8 @@ impl Worker {
         let _turn = self.turn.lock();
         let _ = set_socket_timeout(&self.leash, Timeout::Recv, Some(ANSWER_LIMIT));
         while let Ok((tug, _)) = protocol::receive(&self.leash) {
-            if let Tug::Ended(reason) = tug {
-                self.end_reason.get_or_init(|| reason);
+            if let Tug::Ended(ending) = tug {
+                self.ending.get_or_init(|| ending);
             }
         }
     }

@@ -64,6 +64,19 @@ fn a_dead_driver_fails_every_waiter_and_every_later_call() -> Result<()> {
 }
 
 #[test]
+fn what_a_worker_writes_is_bounded_and_inert_in_the_log() -> Result<()> {
+    let flood = r#"({ for (int i = 0; i < 5000; i++) if (write(2, "\033[2Jnoise\n", 10) < 0) break; _exit(1); })"#;
+    let outcome = on_odd_driver(13_000, flood, "the_driver_dies_in_a_call")?.passed()?;
+    let lines = outcome.stderr.matches("\u{fffd}[2Jnoise").count();
+    assert!(
+        (1..100).contains(&lines) && !outcome.stderr.contains('\x1b'),
+        "{outcome}"
+    );
+    assert_one_line_has(&outcome, &["more lines are dropped"]);
+    Ok(())
+}
+
+#[test]
 fn a_stalled_call_holds_up_no_other_process_and_its_caller_can_be_ended() -> Result<()> {
     on_odd_driver(13_000, "pause()", "the_driver_stalls_in_a_call")?
         .passed()

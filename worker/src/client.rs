@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use crate::Config;
+use crate::account::Account;
 use crate::exchange::Exchange;
 use crate::holds::Holds;
 use crate::hooks::Linkers;
@@ -20,7 +21,9 @@ use crate::memory::SharedMemory;
 use crate::objects::Objects;
 use crate::order::Turns;
 use crate::pause::Pause;
+use crate::quota::Holdings;
 use crate::remote::{Carrier, Replicas};
+use crate::share::Meter;
 use crate::tickets::Tickets;
 
 /// It lasts as long as the process.
@@ -28,6 +31,9 @@ pub struct Client {
     pub driver: Driver,
     /// The host's NVML, loaded if the client asks for it.
     pub nvml: LazyLock<Result<Nvml>, Box<dyn FnOnce() -> Result<Nvml> + Send>>,
+    pub account: Account,
+    pub holdings: Holdings,
+    pub meter: Meter,
     pub memory: SharedMemory,
     pub objects: Objects,
     pub turns: Turns,
@@ -46,11 +52,20 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(driver: Driver, window: Window, site: Site, config: &Config) -> Self {
+    pub fn new(
+        driver: Driver,
+        window: Window,
+        site: Site,
+        config: &Config,
+        account: Account,
+    ) -> Self {
         let path = config.driver.clone();
         Self {
             driver,
             nvml: LazyLock::new(Box::new(move || Nvml::open(path.as_deref()))),
+            account,
+            holdings: Holdings::default(),
+            meter: Meter::default(),
             memory: SharedMemory::new(window),
             objects: Objects::new(site),
             turns: Turns::default(),
@@ -69,6 +84,9 @@ impl Client {
 
     /// Forgets what ended when the driver destroyed or reset a context.
     pub fn forget_contents(&self, context: Context) {
+        self.holdings.end_context(context);
+        self.meter
+            .forget(self.objects.handle(context).unwrap_or_default());
         self.objects.destroy_owned(context.0);
         self.memory.end_registrations_of(context);
         self.failures.clear(context);

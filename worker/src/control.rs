@@ -7,11 +7,13 @@ use std::{env, thread};
 
 use margay_abi::{Context, Status, visible_devices};
 use margay_control::{Incoming, Reply, Request, Socket};
+use margay_ledger::Terms;
 use margay_wire::codec::Message;
 use margay_wire::handshake::{Answer, Hello};
 use margay_wire::sites::Seat;
 use rustix::event::{PollFd, PollFlags, poll};
 
+use crate::account::{self, Account};
 use crate::client::Client;
 use crate::lane::{self, LaneHandle};
 use crate::remote::Carrier;
@@ -22,8 +24,11 @@ const MAX_QUEUES: usize = 1024;
 
 /// Serves one client until it or the node hangs up. Call it before starting any thread.
 pub fn serve(config: &Config, control: Socket, supervision: Socket) -> ! {
+    let terms = or_end(Terms::receive(&supervision));
+    // SAFETY: this is still the process's only thread.
+    unsafe { account::offer_books(&terms) };
     let (control, supervision) = (Incoming::new(control), Incoming::new(supervision));
-    let client = await_hello(config, &control, &supervision);
+    let client = await_hello(config, &terms, &control, &supervision);
     let supervisor = thread::Builder::new()
         .name("supervision".to_owned())
         .spawn(move || {
@@ -49,7 +54,12 @@ fn or_end<T>(outcome: Result<T, margay_control::Error>) -> T {
     }
 }
 
-fn await_hello(config: &Config, control: &Incoming, supervision: &Incoming) -> &'static Client {
+fn await_hello(
+    config: &Config,
+    terms: &Terms,
+    control: &Incoming,
+    supervision: &Incoming,
+) -> &'static Client {
     loop {
         let mut sockets = [
             PollFd::new(control, PollFlags::IN),
@@ -70,7 +80,7 @@ fn await_hello(config: &Config, control: &Incoming, supervision: &Incoming) -> &
             fds: Vec::new(),
         })))
     };
-    match admit(config, &hello) {
+    match admit(config, terms, &hello) {
         Ok(client) => {
             answer(Answer::Welcome);
             Box::leak(Box::new(client))
@@ -82,10 +92,12 @@ fn await_hello(config: &Config, control: &Incoming, supervision: &Incoming) -> &
     }
 }
 
-fn admit(config: &Config, hello: &[u8]) -> Result<Client, (Status, String)> {
+fn admit(config: &Config, terms: &Terms, hello: &[u8]) -> Result<Client, (Status, String)> {
     let hello =
         Hello::parse(hello).map_err(|error| (Status::SYSTEM_DRIVER_MISMATCH, error.to_string()))?;
     let visible = visible_devices::select(hello.visible_devices.as_deref(), &config.devices);
+    let account = Account::new(terms, visible.iter().map(|&index| config.devices[index]));
+    account.introduce(hello.process);
     let visible: Vec<_> = visible
         .iter()
         .map(|&index| config.devices[index].to_string())
@@ -104,7 +116,13 @@ fn admit(config: &Config, hello: &[u8]) -> Result<Client, (Status, String)> {
         .map_err(|error| failed("reserve its addresses; lift the host's `ulimit -v`", error))?;
     let driver = driver::load(config.driver.as_deref())
         .map_err(|error| (Status::NO_DEVICE, format!("on the host, {error}")))?;
-    Ok(Client::new(driver, hello.window, seat.site(), config))
+    Ok(Client::new(
+        driver,
+        hello.window,
+        seat.site(),
+        config,
+        account,
+    ))
 }
 
 fn carry_out(

@@ -20,6 +20,15 @@ const CLEAN_UP: [Call; 6] = [
     calls::margayEndThread,
 ];
 
+/// The calls in which the driver gives back what its pools and graphs no longer use.
+const RELEASING: [Call; 5] = [
+    calls::cuCtxSynchronize_v2,
+    calls::cuStreamSynchronize,
+    calls::cuEventSynchronize,
+    calls::cuMemPoolTrimTo,
+    calls::cuDeviceGraphMemTrim,
+];
+
 /// One thread's way into the driver.
 pub struct Executor {
     client: &'static Client,
@@ -83,6 +92,11 @@ impl Executor {
         self.earlier_failure(header, context)?;
         let mut frame = Frame::new(self.client, context, arguments, results);
         let outcome = generated::dispatch(header.call, &mut frame);
+        if self.client.holdings.has_caches()
+            && RELEASING.iter().any(|call| call.number == header.call)
+        {
+            self.client.holdings.settle(&self.client.driver);
+        }
         if frame.changed_context {
             self.current = None;
         }

@@ -23,6 +23,7 @@ use crate::abandon;
 use crate::client::Client;
 use crate::dispatch::Executor;
 use crate::order::Place;
+use crate::tally::Tally;
 
 /// After a deferred command more are likely, and are not urgent. Napping between looks spares the
 /// client a doorbell, which in a VM is an exit, even when the two share a core.
@@ -85,6 +86,7 @@ pub fn open(
         consumer,
         signals: Arc::clone(&signals),
         patience: Patience::default(),
+        tally: Tally::default(),
         expects_more: false,
         arguments: Vec::new(),
         results: Vec::new(),
@@ -100,6 +102,7 @@ struct Lane {
     signals: Arc<Signals>,
     place: Place,
     patience: Patience,
+    tally: Tally,
     /// Whether the last command was deferred.
     expects_more: bool,
     arguments: Vec<u8>,
@@ -143,6 +146,7 @@ impl Lane {
 
     #[cold]
     fn rest(&mut self) {
+        self.tally.flush();
         if self.expects_more {
             for _ in 0..NAPS {
                 if !self.block(Rest::Doze) {
@@ -184,6 +188,7 @@ impl Lane {
             if !header.has(Header::DEFERRED) {
                 self.send_part(reply);
             }
+            self.tally.count(self.client, &header, reply.status);
             recycle(&mut self.arguments);
             completed = header.call;
         }

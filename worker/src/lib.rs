@@ -3,6 +3,7 @@
 //! A worker is a process of its own, because a CUDA fault poisons a whole process. It trusts
 //! nothing that its client sends, and a message that breaks the protocol ends it.
 
+mod account;
 mod callbacks;
 mod client;
 mod control;
@@ -20,9 +21,13 @@ mod objects;
 mod order;
 mod output;
 mod pause;
+mod quota;
 mod remote;
+mod share;
 mod space;
+mod tally;
 mod tickets;
+mod visit;
 
 use std::fmt::Display;
 use std::path::PathBuf;

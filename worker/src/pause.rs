@@ -45,6 +45,10 @@ impl Pause {
         }
     }
 
+    pub fn is_pending(&self) -> bool {
+        self.paused.load(Ordering::SeqCst)
+    }
+
     pub fn end(&self) {
         let _lock = self.busy.lock();
         self.paused.store(false, Ordering::SeqCst);

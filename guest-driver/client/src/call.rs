@@ -228,7 +228,7 @@ fn heed(session: &Session, call: Call, reply: ReplyHeader, site: Site, context: 
     if reply.status.is_fault() || reply.has(ReplyHeader::STICKY) {
         session.update_hazards(|registry| registry.failed.insert(context));
     }
-    if reply.has(ReplyHeader::UNKNOWN_CALL) {
+    if reply.has(ReplyHeader::UNKNOWN_CALL) && call != margay_wire::calls::margayCountManaged {
         report::refuse(
             call.name,
             "the host's Margay is older than the guest's; upgrade it",

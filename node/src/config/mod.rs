@@ -222,6 +222,36 @@ impl Config {
 }
 
 impl Settings {
+    /// Takes what a running node cannot change from `running`, and returns the keys that differed.
+    pub(crate) fn keep_fixed(&mut self, running: &Self) -> Vec<&'static str> {
+        fn keep<T: Clone + PartialEq>(new: &mut T, old: &T) -> bool {
+            std::mem::replace(new, old.clone()) != *old
+        }
+        let specs = |settings: &Self| {
+            settings
+                .gpus
+                .iter()
+                .map(|gpu| gpu.spec.clone())
+                .collect::<Vec<_>>()
+        };
+        let differences = [
+            (
+                "gpus",
+                specs(self) != specs(running) && keep(&mut self.gpus, &running.gpus),
+            ),
+            ("socket", keep(&mut self.socket, &running.socket)),
+            ("metrics", keep(&mut self.metrics, &running.metrics)),
+            ("listen", keep(&mut self.listen, &running.listen)),
+            ("keys", keep(&mut self.keys, &running.keys)),
+            ("sandbox", keep(&mut self.sandbox, &running.sandbox)),
+            ("libraries", keep(&mut self.libraries, &running.libraries)),
+        ];
+        differences
+            .into_iter()
+            .filter_map(|(key, differs)| differs.then_some(key))
+            .collect()
+    }
+
     fn start_paths_from(&mut self, folder: &Path) {
         let drivers = self.gpus.iter_mut().filter_map(|gpu| match &mut gpu.spec {
             crate::GpuSpec::Driver(path) => Some(path),

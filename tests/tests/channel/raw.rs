@@ -17,7 +17,6 @@ use margay_wire::window::Window;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap};
-use rustix::process::{WaitId, WaitIdOptions, waitid};
 
 /// Only a hang reaches this.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -57,11 +56,7 @@ pub fn await_end(worker: &Worker) {
 /// Waits for a worker to end, and returns its exit status, or none if a signal ended it.
 pub fn exit_status(worker: &Worker) -> Option<i32> {
     await_end(worker);
-    let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
-    waitid(WaitId::PidFd(worker.as_fd()), options)
-        .unwrap()
-        .unwrap()
-        .exit_status()
+    worker.exit_code()
 }
 
 pub struct RawClient {

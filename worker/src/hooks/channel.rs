@@ -17,7 +17,16 @@ pub fn margayKnownCalls(_: &mut Frame<'_>, bitmap: &mut [u8], _: usize) -> Resul
 }
 
 pub fn margayInit(frame: &mut Frame<'_>, flags: u32, machine: &mut Machine) -> Result {
-    driver::start(frame.driver(), flags).map(|started| *machine = started)
+    *machine = driver::start(frame.driver(), flags)?;
+    for device in &mut machine.devices {
+        let quota = frame
+            .client
+            .account
+            .quota(device.uuid)
+            .and_then(|quota| quota.try_into().ok());
+        device.memory = device.memory.min(quota.unwrap_or(usize::MAX));
+    }
+    Ok(())
 }
 
 /// The queue's thread does the work, by ending.

@@ -19,6 +19,7 @@ pub fn cuDevicePrimaryCtxRetain(
 
 pub fn cuDevicePrimaryCtxRelease_v2(frame: &mut Frame<'_>, device: Device) -> Result {
     let primaries = frame.client.primaries.lock();
+    let _events = frame.client.meter.hold();
     let (mut flags, mut active) = (0, 0);
     // SAFETY: the pointers are to locals.
     unsafe {
@@ -35,6 +36,7 @@ pub fn cuDevicePrimaryCtxRelease_v2(frame: &mut Frame<'_>, device: Device) -> Re
 
 pub fn cuDevicePrimaryCtxReset_v2(frame: &mut Frame<'_>, device: Device) -> Result {
     let primaries = frame.client.primaries.lock();
+    let _events = frame.client.meter.hold();
     // SAFETY: the call takes no pointer.
     unsafe { frame.driver().cuDevicePrimaryCtxReset_v2(device) }?;
     if let Some(&primary) = primaries.get(&device) {
@@ -66,6 +68,7 @@ pub fn cuCtxCreate_v3(
 
 pub fn cuCtxDestroy_v2(frame: &mut Frame<'_>, target: Context) -> Result {
     let id = frame.objects().id(target).unwrap_or_default();
+    let _events = frame.client.meter.hold();
     frame.changed_context = true;
     // SAFETY: the handle is the driver's, or null.
     unsafe { frame.driver().cuCtxDestroy_v2(target) }?;

@@ -69,6 +69,7 @@ pub fn margayCopy(frame: &mut Frame<'_>, copy: &LinearCopy, stream: Stream) -> R
         peers: [to, from],
         blocking,
     } = copy;
+    frame.client.account.count_copy(frame.driver(), len);
     if is_absent(frame, destination) || is_absent(frame, source) {
         return carry_staged(frame, copy, stream);
     }
@@ -122,6 +123,7 @@ pub fn margayUpload(
     blocking: u32,
 ) -> Result {
     refuse_capture(frame, stream, blocking)?;
+    frame.client.account.count_copy(frame.driver(), len);
     // SAFETY: outside a capture, the driver has consumed pageable memory when it returns.
     unsafe {
         upload(
@@ -144,6 +146,7 @@ pub fn margayDownload(
     blocking: u32,
 ) -> Result {
     refuse_capture(frame, stream, blocking)?;
+    frame.client.account.count_copy(frame.driver(), len);
     // SAFETY: outside a capture, the driver has filled pageable memory when it returns.
     unsafe {
         download(
@@ -177,6 +180,11 @@ pub fn margayCopyBox(
     stream: Stream,
     blocking: u32,
 ) -> Result {
+    let len = copy
+        .width
+        .saturating_mul(copy.height)
+        .saturating_mul(copy.depth);
+    frame.client.account.count_copy(frame.driver(), len);
     // SAFETY: decoding checked that each host side is the client's shared memory.
     with_box_present(frame, copy, (stream, blocking), || unsafe {
         match copy.source.context.is_null() && copy.destination.context.is_null() {

@@ -1,13 +1,16 @@
 //! Kernels and host functions.
 
 use std::ffi::CStr;
+use std::hash::BuildHasher;
 
 use margay_abi::*;
 use margay_wire::messages::{Bytes, Callback, FunctionInfo, Launch, MAX_KERNEL_ARGS_LEN};
+use rustc_hash::FxBuildHasher;
 
 use crate::callbacks::{self, Uses};
 use crate::frame::Frame;
 use crate::marshal::PackedArguments;
+use crate::share;
 
 pub fn margayLaunch(
     frame: &mut Frame<'_>,
@@ -17,6 +20,27 @@ pub fn margayLaunch(
     args_len: usize,
     attributes: &[LaunchAttribute],
     attribute_count: u32,
+) -> Result {
+    // A kernel's time goes by its grid.
+    let kind = FxBuildHasher.hash_one((launch.function.0, launch.grid));
+    share::launch(frame.client, stream, kind, || {
+        launch_kernel(
+            frame,
+            launch,
+            stream,
+            (args, args_len),
+            (attributes, attribute_count),
+        )
+    })
+}
+
+#[inline]
+fn launch_kernel(
+    frame: &Frame<'_>,
+    launch: &Launch,
+    stream: Stream,
+    (args, args_len): (&[u8], usize),
+    (attributes, attribute_count): (&[LaunchAttribute], u32),
 ) -> Result {
     let &Launch {
         function,

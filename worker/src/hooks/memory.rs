@@ -11,12 +11,14 @@ use super::contexts::switch_to;
 use crate::frame::{Frame, raw, raw_mut};
 use crate::marshal::require_device_memory;
 use crate::output;
+use crate::quota::{Item, Owner};
 use crate::remote::despite_captures;
 
 const FILE_DESCRIPTOR: ShareableType = ShareableType::POSIX_FILE_DESCRIPTOR;
 
 pub fn margayPin(frame: &mut Frame<'_>, address: u64, len: usize) -> Result {
     let (driver, memory) = (frame.driver(), &frame.client.memory);
+    let charge = frame.client.account.pin(len as u64)?;
     let start = memory.begin_registration(address, len, frame.context)?;
     // SAFETY: the range is the client's shared memory, and cannot be unmapped while it is registered.
     let register = || unsafe {
@@ -32,6 +34,10 @@ pub fn margayPin(frame: &mut Frame<'_>, address: u64, len: usize) -> Result {
         false => register(),
     };
     registered.inspect_err(|_| memory.end_registration(address))?;
+    frame
+        .client
+        .holdings
+        .keep(Item::Pinned(address), charge, Owner::Context(frame.context));
     let mut seen_by_kernels = 0;
     // SAFETY: the pointer is to a local.
     let outcome = unsafe { driver.cuMemHostGetDevicePointer_v2(&mut seen_by_kernels, start, 0) };
@@ -57,6 +63,7 @@ pub fn margayUnpin(frame: &mut Frame<'_>, address: u64) -> Result {
     }
     // SAFETY: this is the start of a registered range.
     unsafe { frame.driver().cuMemHostUnregister(HostPtr::at(address)) }?;
+    frame.client.holdings.unpin(address);
     frame.client.memory.end_registration(address);
     Ok(())
 }
@@ -199,6 +206,7 @@ pub fn margayExportAllocation(
             .driver()
             .cuMemExportToShareableHandle(place, allocation, FILE_DESCRIPTOR, flags)
     })?;
+    super::allocations::note_export(frame, allocation);
     Ok(())
 }
 

@@ -4,9 +4,11 @@
 
 #![allow(non_snake_case, reason = "the names are the call table's")]
 
+mod allocations;
 mod channel;
 mod contexts;
 mod copies;
+mod gated;
 mod graphs;
 mod jit;
 mod launches;
@@ -14,9 +16,11 @@ mod memory;
 mod nvml;
 mod remote;
 
+pub use allocations::*;
 pub use channel::*;
 pub use contexts::*;
 pub use copies::*;
+pub use gated::*;
 pub use graphs::*;
 pub use jit::*;
 pub use launches::*;

@@ -142,7 +142,11 @@ impl Call {
         // SAFETY: a test holds the entry to NVIDIA's header, and each argument has been checked or
         // replaced as the module's comment says.
         let invoke = || unsafe { function.call(entry, &prepared.words) };
-        let value = match (invoke(), entry.returns) {
+        let word = match entry.effects.is_work {
+            true => crate::share::launch(self.client, prepared.stream, entry.key.into(), invoke),
+            false => invoke(),
+        };
+        let value = match (word, entry.returns) {
             (word, Returns::Status) => Element::Unsigned(4).extend(word),
             (word, Returns::Value(element)) => element.extend(word),
             _ => 0,

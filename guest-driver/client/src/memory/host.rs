@@ -13,7 +13,7 @@ use super::space::{len_of, pages_of};
 use super::{Block, Mirror, Settled};
 use crate::call::forget_repeats;
 use crate::session::Session;
-use crate::thread;
+use crate::{forward, thread};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum RegionKind {
@@ -113,6 +113,7 @@ impl Region {
 
     fn pin(self, session: &'static Session) -> Result<Arc<Self>> {
         self.spread(session)
+            .and_then(|()| self.count_if_managed())
             .inspect_err(|_| _ = self.withdraw(session))?;
         let region = Arc::new(self);
         let mut registry = session.registry.write();
@@ -128,6 +129,17 @@ impl Region {
             .by_worker
             .insert(region.shared, Arc::clone(&region));
         Ok(region)
+    }
+
+    /// Managed memory counts against the quota of device memory, on a host new enough to have one.
+    fn count_if_managed(&self) -> Result {
+        if self.kind != RegionKind::Managed {
+            return Ok(());
+        }
+        match forward::margayCountManaged(self.block.address(), self.len()) {
+            Err(Status::NOT_SUPPORTED) => Ok(()),
+            outcome => outcome,
+        }
     }
 
     /// Frees or unregisters the memory, once the device has finished with it.
