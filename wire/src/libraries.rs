@@ -67,6 +67,8 @@ pub struct Submission {
     pub uses_stream: bool,
     /// Whether it may queue work.
     pub is_work: bool,
+    /// Whether the library may wait for work to finish, as it does for a result in host memory.
+    pub may_finish: bool,
     /// Whether it has succeeded before. It is then deferred if its stream and memory are sound.
     pub is_repeat: bool,
 }

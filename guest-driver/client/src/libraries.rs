@@ -88,8 +88,7 @@ fn send(
     pending.complete(Wait::unless(is_deferred), &mut |results| {
         results.reader.bytes().map(&mut *deliver).map_err(lost)
     })?;
-    // A library that returns a result in host memory has waited for the work before it.
-    if call.is_work && !is_deferred {
+    if call.may_finish && !is_deferred {
         session.mirrors.after_wait(session, Settled::NOTHING)?;
     }
     Ok(())

@@ -38,6 +38,7 @@ pub fn call(function: Function, words: &[u64]) -> Outcome {
                 objects: request.scope,
                 uses_stream: request.stream.is_some(),
                 is_work: entry.effects.is_work,
+                may_finish: entry.effects.is_work || entry.effects.destroys.is_some(),
                 is_repeat,
             };
             // SAFETY: the pointers are those of the request's vectors.
@@ -129,7 +130,9 @@ fn record(state: &mut State, entry: &Entry, mut request: Request, words: &[u64])
         let argument = &arguments[change.object];
         if let Some(object) = state.objects.get_mut(&argument.word) {
             let attribute = change.attribute.map_or(0, |index| arguments[index].word);
-            object.change((entry.key, attribute), request.change);
+            // A call that changes two objects does not make them alike.
+            let role = Digest(change.object as u128);
+            object.change((entry.key, attribute), request.change.then(role));
             if let Some(scalars) = request.scalars.take() {
                 object.scalars = scalars;
             }

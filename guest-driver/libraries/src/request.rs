@@ -5,8 +5,8 @@
 
 use margay_abi::{Context, HostPtr, Stream};
 use margay_library_table::{
-    Access, Argument, Element, Form, HOST_SCALAR, Kind, MAX_HOST_SCALARS, Place, Pointer, Refusal,
-    Trouble, words,
+    Access, Argument, Element, Form, HOST_SCALAR, Kind, MAX_HOST_SCALARS, Place, Refusal, Trouble,
+    words,
 };
 use margay_wire::codec::Writer;
 use margay_wire::libraries::{DeviceRange, Memory, RequestHeader};
@@ -153,16 +153,10 @@ impl Request {
     ) -> Result<(), Refusal> {
         let mut places = vec![Place::Null; self.arguments.len()];
         // The length of one array may follow from the contents of another.
-        let is_late = |pointer: &Pointer| {
-            pointer
-                .count
-                .as_ref()
-                .is_some_and(|count| count.reads_memory())
-        };
         for late in [false, true] {
             for (index, pointer) in entry
                 .pointers()
-                .filter(|(_, pointer)| is_late(pointer) == late)
+                .filter(|(_, pointer)| pointer.is_late == late)
             {
                 places[index] = pointer.place(entry, index, &self.arguments)?;
                 if let Place::Host {

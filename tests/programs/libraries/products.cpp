@@ -133,6 +133,23 @@ CASE(another_thread_passes_a_blocked_backlog_of_products) {
     EXPECT(first(product.c) == 8 * 2000);
 }
 
+CASE(each_device_has_its_own_handle) {
+    int devices;
+    CHECK(cudaGetDeviceCount(&devices));
+    std::vector<Product> products;
+    for (int device = 0; device < devices; device++) {
+        CHECK(cudaSetDevice(device));
+        products.emplace_back();
+    }
+    for (int round = 1; round <= 3; round++)
+        for (int device = 0; device < devices; device++) {
+            CHECK(cudaSetDevice(device));
+            CHECK(products[device].run(products[device].a, side, round + device));
+            EXPECT(first(products[device].c) == 8 * (round + device));
+        }
+    for (const Product &product : products) CHECK(cublasDestroy(product.handle));
+}
+
 // What a framework does for each product.
 CASE(steady_loop) {
     Product product;

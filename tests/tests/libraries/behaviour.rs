@@ -23,6 +23,8 @@ macro_rules! trials {
 pub fn trials() -> Vec<Trial> {
     trials![
         products_are_checked_and_keep_their_order,
+        products_are_the_same_over_tcp,
+        each_node_has_its_own_handles,
         a_loop_of_products_takes_no_wait,
         graphs_carry_their_descriptors_and_scalars,
         a_loop_of_graphs_waits_only_to_finalize,
@@ -84,6 +86,24 @@ fn products_are_checked_and_keep_their_order() -> Result<()> {
         .passed()?;
     one_line_has(&outcome, &["cublasSgemm_v2", "`A` runs past the end"])?;
     one_line_has(&outcome, &["cublasSscal_v2_64", "overflows"])
+}
+
+fn products_are_the_same_over_tcp() -> Result<()> {
+    let job = program("products.cpp")?;
+    Runner::new(Place::Margay, 1)?
+        .over_tcp(&[&[0]])?
+        .run(&job)?
+        .passed()
+        .map(drop)
+}
+
+fn each_node_has_its_own_handles() -> Result<()> {
+    let job = program("products.cpp")?.args(["each_device_has_its_own_handle"]);
+    Runner::new(Place::Margay, 2)?
+        .over_tcp(&[&[1]])?
+        .run(&job)?
+        .passed()
+        .map(drop)
 }
 
 fn a_loop_of_products_takes_no_wait() -> Result<()> {

@@ -3,6 +3,7 @@
 mod behaviour;
 mod headers;
 mod recording;
+mod samples;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -31,6 +32,7 @@ fn main() -> ExitCode {
         ));
     }
     trials.extend(behaviour::trials());
+    trials.extend(samples::trials());
     run_trials(trials)
 }
 

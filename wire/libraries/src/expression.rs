@@ -16,12 +16,14 @@ enum Node {
     Parameter(usize),
     Field(usize, usize),
     /// The elements that a parameter points at, folded into one.
-    Fold(fn(&[i128]) -> i128, usize),
+    Fold(fn(Integers<'_>) -> i128, usize),
     /// One more than the offset of the last element of a tensor with these dimensions and strides.
     Span(usize, usize),
     Apply(fn(i128, i128, i128) -> i128, Vec<Node>),
     Choose(Box<[Node; 3]>),
 }
+
+type Integers<'a> = &'a mut dyn Iterator<Item = i128>;
 
 /// The names of an entry's parameters, with the kinds of those that are objects.
 pub struct Scope<'a>(pub Vec<(&'a str, Option<&'static Kind>)>);
@@ -81,7 +83,7 @@ impl Scope<'_> {
             return tokens.expect(")").map(|()| inner);
         }
         if tokens.eat("*") {
-            let first = |all: &[i128]| all.first().copied().unwrap_or(0);
+            let first = |all: Integers<'_>| all.next().unwrap_or(0);
             return Ok(Node::Fold(first, self.parameter(tokens)?));
         }
         if tokens.peek().starts_with(|it: char| it.is_ascii_digit()) {
@@ -100,10 +102,10 @@ impl Scope<'_> {
     fn function(&self, name: &str, mut values: Vec<Tokens<'_>>) -> Result<Node, Fault> {
         let fold = |fold, array| Ok(Node::Fold(fold, self.parameter(array)?));
         let apply: fn(i128, i128, i128) -> i128 = match (name, &mut values[..]) {
-            ("sum", [array]) => return fold(|all| all.iter().sum(), array),
-            ("product", [array]) => return fold(product, array),
-            ("second", [array]) => return fold(|all| all.get(1).copied().unwrap_or(0), array),
-            ("last", [array]) => return fold(|all| all.last().copied().unwrap_or(0), array),
+            ("sum", [array]) => return fold(|all| all.sum(), array),
+            ("product", [array]) => return fold(|all| all.fold(1, i128::saturating_mul), array),
+            ("second", [array]) => return fold(|all| all.nth(1).unwrap_or(0), array),
+            ("last", [array]) => return fold(|all| all.last().unwrap_or(0), array),
             ("span", [dimensions, strides]) => {
                 return Ok(Node::Span(
                     self.parameter(dimensions)?,
@@ -132,11 +134,6 @@ impl Scope<'_> {
         let operands: Result<_, Fault> = values.iter_mut().map(operand).collect();
         Ok(Node::Apply(apply, operands?))
     }
-}
-
-fn product(all: &[i128]) -> i128 {
-    all.iter()
-        .fold(1, |total, &next| total.saturating_mul(next))
 }
 
 /// How far `count` runs of `len` elements reach, if each starts `stride` after the last.
@@ -172,7 +169,7 @@ impl Expression {
     }
 
     /// Whether it looks at what any pointer points at.
-    pub fn reads_memory(&self) -> bool {
+    pub(crate) fn reads_memory(&self) -> bool {
         self.0.reads_memory()
     }
 }
@@ -189,9 +186,9 @@ impl Node {
                 (_, word) => (word != 0).into(),
             },
             Self::Field(object, field) => arguments[object].fields[field].into(),
-            Self::Fold(fold, array) => fold(&elements(array)),
+            Self::Fold(fold, array) => fold(&mut elements(array)),
             Self::Span(dimensions, strides) => {
-                let axes = elements(dimensions).into_iter().zip(elements(strides));
+                let axes = elements(dimensions).zip(elements(strides));
                 axes.fold(1, |len, (count, stride)| repeated(len, count, stride))
             }
             Self::Apply(apply, ref operands) => {
@@ -215,7 +212,7 @@ impl Node {
 }
 
 /// The integers behind a pointer. An attribute's value is one, of whatever length it has.
-fn integers(parameter: &Parameter, bytes: &[u8]) -> Vec<i128> {
+fn integers(parameter: &Parameter, bytes: &[u8]) -> impl Iterator<Item = i128> {
     let size = match &parameter.form {
         Form::Pointer(pointer) => match pointer.target {
             Target::Fixed(element) => element.size(),
@@ -224,6 +221,6 @@ fn integers(parameter: &Parameter, bytes: &[u8]) -> Vec<i128> {
         _ => 0,
     };
     let size = size.clamp(1, 8);
-    let integer = |word| Element::Signed(size).extend(word).cast_signed().into();
-    crate::words(bytes, size).map(integer).collect()
+    let integer = move |word| Element::Signed(size).extend(word).cast_signed().into();
+    crate::words(bytes, size).map(integer)
 }

@@ -219,6 +219,8 @@ pub struct Pointer {
     pub target: Target,
     /// How many elements it holds. Only for device memory may that be unknown.
     pub count: Option<Expression>,
+    /// Whether the count follows from what another pointer points at.
+    pub is_late: bool,
     /// Whether the count is of bytes.
     pub counts_bytes: bool,
     /// Unless this is zero, it is device memory after all.

@@ -284,6 +284,7 @@ impl Parser {
         Ok(Form::Pointer(Box::new(Pointer {
             access,
             target,
+            is_late: count.as_ref().is_some_and(Expression::reads_memory),
             count,
             counts_bytes,
             on_device: clause("unless")?,

@@ -79,6 +79,8 @@ struct Prepared {
     buffers: Vec<Buffer>,
     /// The objects that it names, by parameter, kept from being destroyed.
     objects: Vec<(usize, Arc<Object>)>,
+    /// A variant pack, and the device addresses that the call gives it.
+    pack: Option<(Arc<Object>, Vec<u64>)>,
     /// The driver's handle of the stream on which it works.
     stream: Stream,
 }
@@ -121,15 +123,11 @@ impl Call {
         self.prepare_values(&mut arguments, &mut prepared)?;
         self.prepare_pointers(&arguments, &mut prepared)?;
         if let Some(pack) = entry.effects.reads {
-            let values = words(request.bytes()?, 8);
-            for (scalar, value) in prepared
+            let scalars = request.bytes()?;
+            prepared
                 .object(pack)
-                .into_iter()
-                .flat_map(|it| it.scalars())
-                .zip(values)
-            {
-                scalar.0.store(value, Ordering::Relaxed);
-            }
+                .map(|pack| self.refresh(pack, scalars))
+                .transpose()?;
         }
         request.finish()?;
         let doomed = entry
@@ -274,6 +272,17 @@ impl Call {
         Ok(())
     }
 
+    /// Gives a variant pack's scalars their present values.
+    fn refresh(&self, pack: &Object, values: &[u8]) -> Result<(), Refusal> {
+        for (scalar, value) in pack.scalars().iter().zip(words(values, 8)) {
+            scalar.0.store(value, Ordering::Relaxed);
+        }
+        // Only the plan knows which pointers the library reads on the host, and this process may
+        // have put something at an address since the pack was given it.
+        let check = |&address| addresses::check(self.client, "a tensor", address, None).map(drop);
+        pack.addresses.lock().iter().try_for_each(check)
+    }
+
     fn translate_all(
         &self,
         buffer: &mut Buffer,
@@ -290,6 +299,10 @@ impl Call {
             .first()
             .and_then(|change| prepared.object(change.object))
             .cloned();
+        if let (Element::Either, Some(pack)) = (element, &owner) {
+            let addresses = words(buffer.bytes(), 8).filter(|&word| word != HOST_SCALAR);
+            prepared.pack = Some((Arc::clone(pack), addresses.collect()));
+        }
         let (index, mut next_scalar) = (buffer.parameter, 0);
         for word in buffer.words_mut() {
             *word = if element == Element::Either && *word == HOST_SCALAR {
@@ -374,6 +387,9 @@ impl Call {
         }
         if !succeeded {
             return;
+        }
+        if let Some((pack, addresses)) = &prepared.pack {
+            pack.addresses.lock().clone_from(addresses);
         }
         apply_settings(self.entry, &mut arguments);
         for setting in &self.entry.effects.settings {

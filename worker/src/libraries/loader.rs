@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::{fmt, mem};
 
-use margay_abi::Driver;
+use margay_abi::{Driver, OpenError};
 use margay_library_table::{
     Element, Entry, Form, Library, MAJORS, MAX_FLOATS, MAX_WORDS, Refusal, Trouble,
 };
@@ -173,12 +173,12 @@ impl Loader {
                     );
                 }
                 Ok(library) => return Ok(Loaded { path, library }),
+                Err(error) if is_absence(&error, &path) => {}
                 // Taking another copy in place of a broken one would hide the fault.
-                Err(error) if path.is_absolute() && path.exists() => {
+                Err(error) => {
                     return Err(Trouble::Absent
                         .because(format_args!("the host cannot load its {soname}: {error}")));
                 }
-                Err(error) => log::debug!("{error}"),
             }
         }
         Err(Trouble::Absent.because(format_args!(
@@ -192,6 +192,12 @@ impl fmt::Display for Loaded {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.path.display().fmt(f)
     }
+}
+
+/// Whether the dynamic loader says that there is no such library, and not that it lacks another.
+fn is_absence(error: &OpenError, path: &Path) -> bool {
+    let reason = error.to_string();
+    reason.starts_with(&*path.to_string_lossy()) && reason.ends_with("No such file or directory")
 }
 
 /// Names and paths hold no NUL.

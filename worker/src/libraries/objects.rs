@@ -20,6 +20,8 @@ pub struct Object {
     /// The library's own handle.
     pub handle: u64,
     pub fields: Mutex<Fields>,
+    /// The device addresses that a variant pack points at.
+    pub addresses: Mutex<Vec<u64>>,
     scalars: OnceLock<Box<[Scalar]>>,
 }
 
@@ -70,6 +72,7 @@ impl Objects {
             kind: kind.key,
             handle,
             fields: Mutex::new(fields),
+            addresses: Mutex::default(),
             scalars: OnceLock::new(),
         };
         self.restore(id, Arc::new(object));
