@@ -22,7 +22,7 @@ use crate::objects::Objects;
 use crate::order::Turns;
 use crate::pause::Pause;
 use crate::quota::Holdings;
-use crate::remote::{Carrier, Replicas};
+use crate::remote::{Carrier, Loans, Replicas};
 use crate::share::Meter;
 use crate::tickets::Tickets;
 
@@ -45,6 +45,7 @@ pub struct Client {
     pub libraries: Libraries,
     /// Set if the client is on another host.
     pub carrier: OnceLock<Carrier>,
+    pub loans: Loans,
     pub replicas: Replicas,
     pub holds: Holds,
     /// The ids of the primary contexts, which outlive their resets.
@@ -77,6 +78,7 @@ impl Client {
             libraries: Libraries::new(&config.libraries, config.driver.as_deref()),
             carrier: OnceLock::new(),
             holds: Holds::default(),
+            loans: Loans::default(),
             replicas: Replicas::default(),
             primaries: Mutex::default(),
         }

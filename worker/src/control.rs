@@ -136,11 +136,18 @@ fn carry_out(
             address,
             file,
             extents,
-        } => client.memory.map(address, file.as_fd(), &extents)?,
+        } => {
+            if client.carrier.get().is_some() {
+                client.loans.take(&client.account, address, &extents)?;
+            }
+            client.memory.map(address, file.as_fd(), &extents)?;
+        }
         Request::Unmap { address, len } => {
             // Closed first, so that no queue reads the blank pages as commands.
             lanes.retain(|&start, _| !lane::overlaps(start, address, len));
-            client.replicas.remove(&client.memory.unmap(address, len)?);
+            let range = client.memory.unmap(address, len)?;
+            client.replicas.remove(&range);
+            client.loans.give_back(&range);
         }
         Request::OpenQueue { address } => {
             if lanes.len() >= MAX_QUEUES || lanes.contains_key(&address) {

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use crate::frame::Frame;
-use crate::remote::despite_captures;
+use crate::visit::Relaxed;
 
 /// Counters that streams wait on, in a page of their own.
 #[repr(C, align(4096))]
@@ -62,12 +62,13 @@ impl Holds {
         let page = pages.spare.pop().unwrap_or_else(fresh);
         (page.0.iter()).for_each(|counter| counter.store(0, Ordering::Relaxed));
         let (driver, start, mut address) = (frame.driver(), HostPtr::new(ptr::from_ref(page)), 0);
+        let _relaxed = Relaxed::new(driver);
         // SAFETY: the page lasts as long as the process, and the pointer is to a local.
-        despite_captures(driver, || unsafe {
-            driver.cuMemHostRegister_v2(start, size_of::<Page>(), host_register::DEVICEMAP)?;
-            driver.cuMemHostGetDevicePointer_v2(&mut address, start, 0)
-        })
-        .inspect_err(|_| pages.spare.push(page))?;
+        let registered = unsafe {
+            (driver.cuMemHostRegister_v2(start, size_of::<Page>(), host_register::DEVICEMAP))
+                .and_then(|()| driver.cuMemHostGetDevicePointer_v2(&mut address, start, 0))
+        };
+        registered.inspect_err(|_| pages.spare.push(page))?;
         pages.by_context.insert(frame.context, (page, address));
         Ok((page, address))
     }

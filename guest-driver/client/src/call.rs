@@ -85,13 +85,15 @@ impl Request {
     }
 }
 
+type ResultsByArguments = FxHashMap<Vec<u8>, Vec<u8>>;
+
 /// What a thread keeps from one call to the next.
 #[derive(Default)]
 pub struct Buffers {
     request: Request,
     results: Vec<u8>,
     /// The results of calls that succeeded in `epoch`, by call, site and context, then by arguments.
-    remembered: FxHashMap<(u16, Site, Context), FxHashMap<Vec<u8>, Vec<u8>>>,
+    remembered: FxHashMap<(u16, Site, Context), ResultsByArguments>,
     remembered_count: usize,
     epoch: u64,
 }

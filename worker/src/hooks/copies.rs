@@ -69,10 +69,10 @@ pub fn margayCopy(frame: &mut Frame<'_>, copy: &LinearCopy, stream: Stream) -> R
         peers: [to, from],
         blocking,
     } = copy;
-    frame.client.account.count_copy(frame.driver(), len);
     if is_absent(frame, destination) || is_absent(frame, source) {
         return carry_staged(frame, copy, stream);
     }
+    frame.client.account.count_copy(frame.driver(), len);
     let memory = &frame.client.memory;
     let host = |address| {
         memory

@@ -12,26 +12,25 @@ use crate::frame::{Frame, raw, raw_mut};
 use crate::marshal::require_device_memory;
 use crate::output;
 use crate::quota::{Item, Owner};
-use crate::remote::despite_captures;
+use crate::visit::Relaxed;
 
 const FILE_DESCRIPTOR: ShareableType = ShareableType::POSIX_FILE_DESCRIPTOR;
 
 pub fn margayPin(frame: &mut Frame<'_>, address: u64, len: usize) -> Result {
     let (driver, memory) = (frame.driver(), &frame.client.memory);
-    let charge = frame.client.account.pin(len as u64)?;
+    // A remote client's memory was charged when it was mapped.
+    let is_remote = frame.client.carrier.get().is_some();
+    let charge = (frame.client.account).pin(if is_remote { 0 } else { len as u64 })?;
+    // Its replicas are registered when they are first named, which may be in a capture.
+    let _relaxed = is_remote.then(|| Relaxed::new(driver));
     let start = memory.begin_registration(address, len, frame.context)?;
     // SAFETY: the range is the client's shared memory, and cannot be unmapped while it is registered.
-    let register = || unsafe {
+    let registered = unsafe {
         driver.cuMemHostRegister_v2(
             start,
             len,
             host_register::PORTABLE | host_register::DEVICEMAP,
         )
-    };
-    // A replica is registered when it is first named, which may be in a capture.
-    let registered = match frame.client.carrier.get().is_some() {
-        true => despite_captures(driver, register),
-        false => register(),
     };
     registered.inspect_err(|_| memory.end_registration(address))?;
     frame

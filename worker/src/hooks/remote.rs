@@ -28,6 +28,7 @@ pub fn margayCarry(frame: &mut Frame<'_>, copy: &LinearCopy, stream: Stream) -> 
         _ => return Err(Status::INVALID_VALUE),
     };
     memory.pointer(host, copy.len)?;
+    frame.client.account.count_copy(driver, copy.len);
     carrier(frame)?.carry(
         frame,
         stream,

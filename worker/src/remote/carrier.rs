@@ -17,6 +17,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap};
 use super::pump::Pump;
 use super::ring::{Counters, Jobs, has_reached};
 use crate::frame::Frame;
+use crate::visit::Relaxed;
 
 /// How long a copy that finds every ring busy rests before it looks again.
 const RETRY: Duration = Duration::from_micros(200);
@@ -185,8 +186,9 @@ impl Carrier {
             end: Event::NULL,
         };
         let flags = host_register::PORTABLE | host_register::DEVICEMAP;
+        let _relaxed = Relaxed::new(driver);
         // SAFETY: both ranges last as long as the process, and no stream is using them.
-        let outcome = despite_captures(driver, || unsafe {
+        let outcome = unsafe {
             let unregister = || [ring.buffers, counters].map(|at| driver.cuMemHostUnregister(at));
             if let Some(old) = old {
                 // These fail only after a fault, and then so does what follows.
@@ -200,7 +202,7 @@ impl Carrier {
                 driver.cuEventCreate(&mut fitting.end, kind)
             };
             register().inspect_err(|_| _ = unregister())
-        });
+        };
         self.leases.lock()[ring.index].fitting = outcome.ok().map(|()| fitting);
         outcome.map(|()| fitting)
     }
@@ -212,7 +214,8 @@ impl Carrier {
         let ends: Vec<_> = fittings.map(|fitting| fitting.end).collect();
         // SAFETY: the handles are the driver's.
         let wait = |end| unsafe { driver.cuEventSynchronize(end) };
-        despite_captures(driver, || ends.into_iter().try_for_each(wait))
+        let _relaxed = Relaxed::new(driver);
+        ends.into_iter().try_for_each(wait)
     }
 
     /// Gives up the copies of a context that has ended, and waits until none is on its way.
@@ -230,15 +233,6 @@ impl Carrier {
             ring.counters.passed.store(tally.steps, Ordering::Release);
         }
     }
-}
-
-/// Makes calls of the worker's own, which another thread's capture would otherwise forbid.
-pub fn despite_captures(driver: &Driver, calls: impl FnOnce() -> Result) -> Result {
-    let mut mode = CaptureMode::RELAXED;
-    // SAFETY: the pointer is to a local.
-    let mut exchange = || unsafe { driver.cuThreadExchangeStreamCaptureMode(&mut mode) };
-    exchange()?;
-    calls().and(exchange())
 }
 
 /// One copy, as it is being queued.

@@ -5,9 +5,11 @@
 //! in step. Nothing else is registered with the driver, so a kernel that touches it faults.
 
 mod carrier;
+mod loans;
 mod pump;
 mod replicas;
 mod ring;
 
-pub use carrier::{Carrier, Way, despite_captures};
+pub use carrier::{Carrier, Way};
+pub use loans::Loans;
 pub use replicas::Replicas;

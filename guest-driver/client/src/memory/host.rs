@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use margay_abi::{Context, HostPtr, Result, Status};
+use margay_wire::sites::Site;
 use parking_lot::Mutex;
 
 use super::presence::Presence;
@@ -113,7 +114,7 @@ impl Region {
 
     fn pin(self, session: &'static Session) -> Result<Arc<Self>> {
         self.spread(session)
-            .and_then(|()| self.count_if_managed())
+            .and_then(|()| self.count_if_managed(session))
             .inspect_err(|_| _ = self.withdraw(session))?;
         let region = Arc::new(self);
         let mut registry = session.registry.write();
@@ -132,10 +133,12 @@ impl Region {
     }
 
     /// Managed memory counts against the quota of device memory, on a host new enough to have one.
-    fn count_if_managed(&self) -> Result {
+    fn count_if_managed(&self, session: &'static Session) -> Result {
         if self.kind != RegionKind::Managed {
             return Ok(());
         }
+        // The charge goes with the registration, which a remote site does not have yet.
+        self.bring_to(session, Site::of(self.context.0))?;
         match forward::margayCountManaged(self.block.address(), self.len()) {
             Err(Status::NOT_SUPPORTED) => Ok(()),
             outcome => outcome,
