@@ -6,6 +6,8 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use margay_control::{Bell, QueueBells};
+use margay_device_abi::virtio::Run;
+use rangemap::RangeSet;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::chain::Room;
@@ -37,6 +39,8 @@ pub struct Pending {
 
 struct Mapping {
     end: u64,
+    /// Where it is in the guest.
+    runs: Vec<Run>,
     extents: usize,
 }
 
@@ -122,14 +126,16 @@ impl Client {
         }
     }
 
-    /// Lets go of all that a dead worker had. Returns whether its death is a surprise.
-    pub fn bury(&mut self) -> bool {
+    /// Lets go of all that a dead worker had. Says how it died, if that is a surprise.
+    pub fn bury(&mut self) -> Option<String> {
         self.mailbox.unwatch(Source::Death(self.serial));
-        self.worker = None;
+        let reason = self.worker.take().and_then(|worker| worker.end_reason());
         self.close_queues(&(0..u64::MAX));
         self.mappings.clear();
         (self.mapped_bytes, self.mapped_extents) = (0, 0);
-        !std::mem::replace(&mut self.is_doomed, true)
+        let cause = |reason| format!("was ended by the node: {reason}");
+        let is_surprise = !std::mem::replace(&mut self.is_doomed, true);
+        is_surprise.then(|| reason.map_or_else(|| "ended by itself".to_owned(), cause))
     }
 
     /// Whether its worker is dead, or never lived, and its thread has nothing more to say.
@@ -146,8 +152,12 @@ impl Client {
         if !self.is_doomed
             && let Err(failure) = worker.pause(deadline)
         {
+            let cause = match Instant::now() < deadline {
+                true => failure.to_string(),
+                false => format!("it was still busy after {:?}", limits::PAUSE),
+            };
             log::warn!(
-                "ended client {}, which did not come to rest for its VM's stop: {failure}",
+                "ended client {}, which did not come to rest for its VM's stop: {cause}",
                 self.serial
             );
             self.kill();
@@ -157,7 +167,7 @@ impl Client {
         }
     }
 
-    fn await_death(&self) {
+    pub fn await_death(&self) {
         let Some(worker) = &self.worker else { return };
         let limit = DEATH_LIMIT.try_into().ok();
         for process in worker.processes() {
@@ -186,7 +196,12 @@ impl Client {
         self.mapped_bytes
     }
 
-    pub fn add_mapping(&mut self, range: &Range<u64>, extents: usize) -> Result<(), Refusal> {
+    pub fn add_mapping(
+        &mut self,
+        range: &Range<u64>,
+        runs: Vec<Run>,
+        extents: usize,
+    ) -> Result<(), Refusal> {
         if self.overlaps(range) {
             return Err(Refusal::Invalid("the range overlaps one that is mapped"));
         }
@@ -200,12 +215,19 @@ impl Client {
             range.start,
             Mapping {
                 end: range.end,
+                runs,
                 extents,
             },
         );
         self.mapped_bytes += range.end - range.start;
         self.mapped_extents += extents;
         Ok(())
+    }
+
+    /// Whether its worker may be using any of these guest-physical addresses.
+    pub fn maps_any(&self, addresses: &RangeSet<u64>) -> bool {
+        let mut runs = self.mappings.values().flat_map(|mapping| &mapping.runs);
+        runs.any(|run| addresses.overlaps(&(run.address..run.address + run.len)))
     }
 
     fn overlaps(&self, range: &Range<u64>) -> bool {
@@ -221,7 +243,7 @@ impl Client {
     }
 
     pub fn remove_mapping(&mut self, start: u64) {
-        if let Some(Mapping { end, extents }) = self.mappings.remove(&start) {
+        if let Some(Mapping { end, extents, .. }) = self.mappings.remove(&start) {
             self.mapped_bytes -= end - start;
             self.mapped_extents -= extents;
             self.close_queues(&(start..end));

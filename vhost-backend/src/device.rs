@@ -19,6 +19,7 @@ use vmm_sys_util::event::{self, EventConsumer, EventFlag, EventNotifier};
 
 use crate::chain::{Message, Room};
 use crate::host::Host;
+use crate::memory::Backing;
 use crate::reactor::{Mailbox, News, Source};
 use crate::request::{self, Answer};
 use crate::ring::{self, Ring, RingError, Taken};
@@ -54,6 +55,7 @@ pub fn heartbeat() -> io::Result<OwnedFd> {
 pub struct Device {
     host: Arc<dyn Host>,
     memory: GuestMemoryAtomic<GuestMemoryMmap>,
+    backing: Backing,
     /// Empty until the library first shows them to us.
     vrings: Arc<[VringMutex]>,
     session: Session,
@@ -77,6 +79,7 @@ impl Device {
         Ok(Self {
             host,
             memory,
+            backing: Backing::default(),
             vrings: Arc::default(),
             session: Session::new(mailbox, pin_limit),
             instance: u64::from_ne_bytes(instance) | 1,
@@ -306,12 +309,18 @@ impl VhostUserBackendMut for Device {
         bytes.skip(offset as usize).take(size as usize).collect()
     }
 
+    /// The VMM gets its answer only once no worker has the memory that it took away.
     fn update_memory(&mut self, memory: GuestMemoryAtomic<GuestMemoryMmap>) -> io::Result<()> {
         if !self.has_hugetlbfs && crate::memory::has_hugetlbfs(&memory.memory()) {
             self.has_hugetlbfs = true;
             log::error!("{HUGETLBFS_RAM}");
         }
-        self.memory = memory;
+        let backing = Backing::of(&memory.memory())?;
+        let lost = self.backing.lost_in(&backing);
+        if !lost.is_empty() {
+            self.session.withdraw(&lost);
+        }
+        (self.memory, self.backing) = (memory, backing);
         Ok(())
     }
 

@@ -46,6 +46,10 @@ pub trait Worker: Send + Sync {
     fn processes(&self) -> Vec<BorrowedFd<'_>> {
         vec![self.pidfd()]
     }
+    /// Why its node ended it, if that is how it died.
+    fn end_reason(&self) -> Option<String> {
+        None
+    }
     /// Returns once neither the worker nor its GPUs touch guest memory, or fails at `deadline`.
     fn pause(&mut self, deadline: Instant) -> Result<(), Failure>;
     /// Undoes `pause`.

@@ -49,6 +49,10 @@ impl Worker for Crew {
         Self::processes(self).collect()
     }
 
+    fn end_reason(&self) -> Option<String> {
+        Self::end_reason(self).map(str::to_owned)
+    }
+
     fn pause(&mut self, deadline: Instant) -> Result<(), Failure> {
         Ok(Self::pause(self, deadline)?)
     }

@@ -1,11 +1,14 @@
 //! From guest-physical runs to extents of the files that hold guest RAM.
 
 use std::fs::File;
+use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use margay_control::Extent;
 use margay_device_abi::PAGE_SIZE;
 use margay_device_abi::virtio::Run;
+use rangemap::{RangeMap, RangeSet};
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
 const HUGETLBFS_MAGIC: rustix::fs::FsWord = 0x9584_58f6;
@@ -20,6 +23,38 @@ pub struct Stretch {
 impl Stretch {
     pub fn len(&self) -> u64 {
         self.extents.iter().map(|extent| extent.len).sum()
+    }
+}
+
+/// What lies behind each guest-physical address: a file, by device and inode, and the distance from
+/// the address to its offset there. A VMM may send the same memory again under new descriptors.
+#[derive(Debug, Default)]
+pub struct Backing(RangeMap<u64, (u64, u64, u64)>);
+
+impl Backing {
+    pub fn of(memory: &GuestMemoryMmap) -> io::Result<Self> {
+        let mut map = RangeMap::new();
+        for region in memory.iter() {
+            let start = region.start_addr().0;
+            if let Some(backing) = region.file_offset() {
+                let file = backing.file().metadata()?;
+                let source = (file.dev(), file.ino(), backing.start().wrapping_sub(start));
+                map.insert(start..start.saturating_add(region.len()), source);
+            }
+        }
+        Ok(Self(map))
+    }
+
+    /// The addresses behind which `next` has something else, or nothing.
+    pub fn lost_in(&self, next: &Self) -> RangeSet<u64> {
+        let mut lost = RangeSet::new();
+        for (range, source) in self.0.iter() {
+            lost.insert(range.clone());
+            for (kept, _) in next.0.overlapping(range).filter(|(_, new)| *new == source) {
+                lost.remove(kept.start.max(range.start)..kept.end.min(range.end));
+            }
+        }
+        lost
     }
 }
 

@@ -93,6 +93,7 @@ pub enum Request {
     Close,
     Map {
         range: Range<u64>,
+        runs: Vec<Run>,
         stretches: Vec<Stretch>,
     },
     Unmap {
@@ -161,10 +162,14 @@ impl Request {
             .clone()
             .try_fold(0, |len: u64, run| len.checked_add(run.len));
         let range = pages(address, len)?;
-        let stretches = memory::translate(ram, runs, limits::EXTENTS_PER_CLIENT).ok_or(
+        let stretches = memory::translate(ram, runs.clone(), limits::EXTENTS_PER_CLIENT).ok_or(
             Refusal::Invalid("the runs are not whole pages of shared guest RAM"),
         )?;
-        Ok(Self::Map { range, stretches })
+        Ok(Self::Map {
+            range,
+            runs: runs.collect(),
+            stretches,
+        })
     }
 }
 

@@ -7,6 +7,7 @@ use std::thread;
 use std::time::Instant;
 
 use margay_device_abi::virtio::{self, EVENT_GONE, Event, Reply};
+use rangemap::RangeSet;
 use vm_memory::GuestMemoryMmap;
 
 use crate::chain::{Message, Room};
@@ -107,6 +108,21 @@ impl Session {
         for client in self.clients.values_mut() {
             client.pause(deadline);
         }
+    }
+
+    /// Ends the clients that have any of this guest memory mapped, and waits until they are dead.
+    pub fn withdraw(&mut self, lost: &RangeSet<u64>) {
+        let clients = self.clients.iter_mut();
+        let mut users: Vec<_> = clients
+            .filter(|(_, client)| client.maps_any(lost))
+            .collect();
+        for (serial, client) in &mut users {
+            client.kill();
+            self.complaints.make(format_args!(
+                "ended client {serial}, since the VMM took away memory that it had pinned"
+            ));
+        }
+        users.iter().for_each(|(_, client)| client.await_death());
     }
 
     /// Whether a message of epoch `number` is ours. One that is proves that there was no reset.
@@ -228,7 +244,11 @@ impl Session {
         client.check_idle()?;
 
         let (errand, undo) = match request {
-            Request::Map { range, stretches } => {
+            Request::Map {
+                range,
+                runs,
+                stretches,
+            } => {
                 let limit = self.pin_limit.unwrap_or_else(|| memory::ram_size(ram));
                 if range.end - range.start > limit.saturating_sub(pinned) {
                     return Err(Refusal::Limit(
@@ -236,7 +256,8 @@ impl Session {
                         "bytes of pinned memory (--pin-limit)",
                     ));
                 }
-                client.add_mapping(&range, stretches.iter().map(|s| s.extents.len()).sum())?;
+                let extents = stretches.iter().map(|stretch| stretch.extents.len()).sum();
+                client.add_mapping(&range, runs, extents)?;
                 let undo = Undo::Mapping(range.start);
                 (Errand::Map(range, stretches), undo)
             }
@@ -334,10 +355,9 @@ impl Session {
         let Some(client) = self.clients.get_mut(&serial) else {
             return;
         };
-        if client.bury() {
-            self.complaints.make(format_args!(
-                "the worker of client {serial} ended by itself"
-            ));
+        if let Some(cause) = client.bury() {
+            self.complaints
+                .make(format_args!("the worker of client {serial} {cause}"));
         }
         let Client {
             doorbells, wakeups, ..

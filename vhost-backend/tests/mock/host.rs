@@ -62,6 +62,11 @@ impl FakeHost {
         super::eventually(|| self.0.lock().unwrap().get(index).cloned())
     }
 
+    /// Closes their descriptors, and counts from zero again.
+    pub fn forget_workers(&self) {
+        self.0.lock().unwrap().clear();
+    }
+
     pub fn started(&self) -> usize {
         self.0.lock().unwrap().len()
     }

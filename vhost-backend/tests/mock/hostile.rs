@@ -1,11 +1,14 @@
 //! Bad input from the guest.
 
-use margay_device_abi::virtio::{Header, MAX_QUEUES, Run, VERSION, VQ_REQUEST, op, status};
+use margay_device_abi::virtio::{
+    Header, MAX_QUEUES, Run, VERSION, VQ_DOORBELL, VQ_REQUEST, op, status,
+};
+use margay_tests::stress;
 use margay_vhost_backend::limits;
 use virtio_queue::desc::split::Descriptor;
 use vm_memory::{Bytes, GuestAddress};
 
-use crate::vmm::{FREE, INDIRECT, NEXT, REGION, WRITE};
+use crate::vmm::{FREE, INDIRECT, NEXT, QUEUE_SIZE, REGION, WRITE};
 use crate::{AT, PAGE, Rig};
 
 const HEADER: u32 = 40;
@@ -65,7 +68,7 @@ fn malformed_chains_are_returned_empty_and_never_run() {
     let open = vmm.header(op::OPEN, 1);
     for (name, build) in cases {
         vmm.offer(VQ_REQUEST, bytemuck::bytes_of(&open), build);
-        assert_eq!(vmm.collect(VQ_REQUEST), [], "{name}");
+        assert_eq!(vmm.collect(VQ_REQUEST), b"", "{name}");
     }
     assert_eq!(rig.host.started(), 0);
 
@@ -155,13 +158,8 @@ fn clients_past_the_limit_are_refused_until_one_closes() {
 fn random_requests_are_all_answered_and_spare_a_bystander() {
     let rig = Rig::new();
     let mut vmm = rig.boot_with_client();
-    let mut state = 0x9e37_79b9_7f4a_7c15_u64;
-    let mut pick = |choices: &[u64]| {
-        state ^= state << 13;
-        state ^= state >> 7;
-        state ^= state << 17;
-        choices[usize::try_from(state % choices.len() as u64).unwrap()]
-    };
+    let mut random = stress::random(0);
+    let mut pick = |choices: &[u64]| choices[random.usize(..choices.len())];
     let addresses = [
         0,
         1,
@@ -175,7 +173,7 @@ fn random_requests_are_all_answered_and_spare_a_bystander() {
     ];
     let lengths = [0, 1, PAGE, PAGE, PAGE, 2 * PAGE, 1 << 63, u64::MAX];
     let mut successes = 0;
-    for _ in 0..2000 {
+    for _ in 0..stress::length(2000, 200_000) {
         let small = [
             &[2, 2, 3, 4, 4, 4, 5, 5, 6, 7, 8, 9, 10][..],
             &[2, 3],
@@ -201,5 +199,29 @@ fn random_requests_are_all_answered_and_spare_a_bystander() {
         "{successes} maps are too few to have tested much"
     );
     assert_eq!(rig.host.worker(0).record().mapped, [(AT, PAGE, 0)]);
+    assert_eq!(vmm.unmap(1, AT, PAGE), status::OK);
+}
+
+#[test]
+fn a_flood_that_is_never_read_queues_nothing_and_the_vm_still_stops() {
+    let rig = Rig::new();
+    let mut vmm = rig.boot_with_client();
+    let worker = rig.host.worker(0);
+    let doorbell = vmm.header(op::RING, 1);
+    // This takes the one buffer for events, and no other is offered.
+    worker.record().bells[0].wakeup.ring();
+    for _ in 0..stress::length(20_000, 10_000_000) {
+        while vmm.unused(VQ_DOORBELL) >= QUEUE_SIZE / 4 {
+            std::thread::yield_now();
+        }
+        vmm.exchange(VQ_DOORBELL, doorbell, &[]);
+        worker.record().bells[0].wakeup.ring();
+    }
+    vmm.stop();
+    assert!(worker.record().is_paused);
+    vmm.start().unwrap();
+    // Each kind of news was kept once, however often it came.
+    let events: Vec<_> = (0..2).flat_map(|_| vmm.batch_events()).collect();
+    assert!(events.len() <= 2 && events.contains(&(1, 0)), "{events:?}");
     assert_eq!(vmm.unmap(1, AT, PAGE), status::OK);
 }

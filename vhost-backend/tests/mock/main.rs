@@ -1,8 +1,10 @@
 //! The backend between a mock VMM and fake workers.
 
+mod fuzz;
 mod host;
 mod hostile;
 mod lifecycle;
+mod regions;
 mod requests;
 mod vmm;
 

@@ -13,7 +13,9 @@ use vhost::vhost_user::message::VhostUserHeaderFlag;
 use vhost::vhost_user::{Frontend, VhostUserFrontend};
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use virtio_queue::desc::split::Descriptor;
-use vm_memory::{Bytes, FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+use vm_memory::{
+    Bytes, FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestRegionMmap,
+};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
 use super::eventually;
@@ -26,11 +28,11 @@ pub const NEXT: u16 = 1;
 pub const WRITE: u16 = 2;
 pub const INDIRECT: u16 = 4;
 
-const QUEUE_SIZE: u16 = 64;
+pub const QUEUE_SIZE: u16 = 64;
 /// Each queue has a mebibyte: its rings, then a buffer for each descriptor.
-const AVAILABLE: u64 = 0x1000;
-const USED: u64 = 0x2000;
-const BUFFERS: u64 = 0x4000;
+pub const AVAILABLE: u64 = 0x1000;
+pub const USED: u64 = 0x2000;
+pub const BUFFERS: u64 = 0x4000;
 const BUFFER_SIZE: u32 = 0x2000;
 
 #[derive(Debug)]
@@ -91,9 +93,7 @@ impl Vmm {
 
     pub fn share_memory(&mut self) {
         for region in self.memory.iter() {
-            let mut info = VhostUserMemoryRegionInfo::from_guest_region(region).unwrap();
-            info.userspace_addr = info.guest_phys_addr;
-            self.frontend.add_mem_region(&info).unwrap();
+            self.frontend.add_mem_region(&describe(region)).unwrap();
         }
     }
 
@@ -202,7 +202,7 @@ impl Vmm {
         queue.kick.write(1).unwrap();
     }
 
-    fn exchange(&mut self, index: usize, header: Header, payload: &[u8]) {
+    pub fn exchange(&mut self, index: usize, header: Header, payload: &[u8]) {
         let bytes = [bytemuck::bytes_of(&header), payload].concat();
         let len = bytes.len().try_into().unwrap();
         self.offer(index, &bytes, |head, [out, room]| {
@@ -216,6 +216,11 @@ impl Vmm {
     pub fn used_index(&self, index: usize) -> u16 {
         let address = GuestAddress(self.queues[index].base + USED + 2);
         self.memory.load(address, Ordering::Acquire).unwrap()
+    }
+
+    /// How many chains the backend has yet to give back.
+    pub fn unused(&self, index: usize) -> u16 {
+        (self.queues[index].offered).wrapping_sub(self.used_index(index))
     }
 
     /// Waits for the next used chain, and returns what was written to its second buffer.
@@ -326,13 +331,23 @@ impl Vmm {
 
     /// The clients and queues of the next batch that has any.
     pub fn events(&mut self) -> Vec<(u32, u32)> {
-        let batch = eventually(|| Some(self.batch()).filter(|batch| batch.count > 0));
+        eventually(|| Some(self.batch_events()).filter(|events| !events.is_empty()))
+    }
+
+    pub fn batch_events(&mut self) -> Vec<(u32, u32)> {
+        let batch = self.batch();
         let events: &[virtio::Event] = &batch.events[..batch.count as usize];
         events
             .iter()
             .map(|event| (event.client, event.queue))
             .collect()
     }
+}
+
+pub fn describe(region: &GuestRegionMmap) -> VhostUserMemoryRegionInfo {
+    let mut info = VhostUserMemoryRegionInfo::from_guest_region(region).unwrap();
+    info.userspace_addr = info.guest_phys_addr;
+    info
 }
 
 fn buffer(base: u64, descriptor: u64) -> u64 {
