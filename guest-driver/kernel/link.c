@@ -8,6 +8,7 @@
  * the link down, by a reset; the next client brings it up in a new epoch.
  */
 
+#include <linux/delay.h>
 #include <linux/module.h>
 #include <linux/random.h>
 #include <linux/sched/signal.h>
@@ -18,6 +19,8 @@
 
 /* The longest request is a header, 64 pieces of runs and a reply. */
 #define MIN_RING_SIZE 128
+/* How long a device that is being removed waits to hear from its backend. */
+#define DISMISS_PATIENCE (4 * HZ)
 
 static unsigned int timeout = 4;
 module_param(timeout, uint, 0644);
@@ -342,13 +345,32 @@ void margay_link_down(struct margay_device *device, u64 epoch)
 	mutex_unlock(&device->mutex);
 }
 
+/*
+ * A reset only pauses the workers, which keep their GPU memory until a new
+ * epoch starts. None would after an unplug, so one is started for the purpose.
+ */
+static void dismiss_workers(struct margay_device *device)
+{
+	unsigned long deadline = jiffies + DISMISS_PATIENCE;
+
+	if (start(device))
+		return;
+	while (!READ_ONCE(device->instance) && time_before(jiffies, deadline))
+		msleep(20);
+	stop(device);
+}
+
 void margay_link_remove(struct margay_device *device)
 {
+	bool has_clients;
+
 	mutex_lock(&device->mutex);
+	has_clients = !xa_empty(&device->clients);
 	if (device->epoch)
 		stop(device);
-	else
-		virtio_reset_device(device->vdev);
+	if (has_clients)
+		dismiss_workers(device);
+	virtio_reset_device(device->vdev);
 	device->vdev = NULL;
 	mutex_unlock(&device->mutex);
 	cancel_delayed_work_sync(&device->watchdog);
