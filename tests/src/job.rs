@@ -96,6 +96,9 @@ impl Outcome {
     /// Succeeds if the program exited with 0; 77 is a skip.
     pub fn passed(self) -> Result<Self> {
         match self.ending {
+            _ if self.stderr.contains("the sandbox denied") => {
+                Err(self.failure("its worker made a call that the sandbox's policy lacks"))
+            }
             Ending::Status(0) => Ok(self),
             Ending::Status(SKIPPED) => {
                 let mut lines = self.stdout.lines();

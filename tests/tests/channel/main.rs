@@ -1,6 +1,8 @@
 //! What crosses a channel: what a real worker makes of raw commands, and what reaches its driver.
 
+mod fuzz;
 mod link;
+mod log;
 mod raw;
 mod recorded;
 mod worker;
@@ -43,6 +45,8 @@ fn main() -> ExitCode {
         link::traffic::memory_is_shared_only_within_a_tenant,
         link::traffic::unmapped_memory_is_out_of_reach,
         link::traffic::a_relay_and_its_worker_end_with_their_client,
+        fuzz::no_command_crashes_a_worker,
+        fuzz::no_state_of_a_queue_crashes_a_worker,
         recorded::launch_attributes_arrive,
         recorded::a_deferred_failure_is_named_and_stays,
         recorded::margay_wait_gives_each_call_its_own_error,
@@ -55,6 +59,9 @@ fn main() -> ExitCode {
         worker::registered_memory_is_not_let_go,
         worker::a_paused_worker_starts_nothing,
         worker::a_worker_ends_with_its_client,
+        worker::a_worker_is_confined,
+        worker::a_frozen_worker_misses_its_pause_and_can_be_ended,
+        worker::a_client_finds_no_bytes_of_an_earlier_one,
     ];
     for (name, compiler) in [
         ("clang", Compiler::Margay),

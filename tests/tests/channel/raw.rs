@@ -2,11 +2,12 @@
 
 use std::os::fd::AsFd;
 use std::ptr::{NonNull, null_mut};
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 use std::time::Duration;
 
-use margay_abi::{Context, Result as CudaResult};
+use margay_abi::{Context, Result as CudaResult, Stream};
 use margay_control::{Control, Extent, QueueBells};
-use margay_node::{GpuSpec, Installation, Node, Tenant, Worker};
+use margay_node::{Applicant, GpuSpec, Installation, Node, Origin, Tenant, Worker};
 use margay_tests::{Dist, Result};
 use margay_wire::calls::{self, Call};
 use margay_wire::codec::{Message, Reader};
@@ -16,7 +17,7 @@ use margay_wire::queue::{Position, Producer, QUEUE_LEN, QueueMemory};
 use margay_wire::window::Window;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
-use rustix::mm::{MapFlags, ProtFlags, mmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 /// Only a hang reaches this.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -28,6 +29,7 @@ macro_rules! arguments {
 pub(crate) use arguments;
 
 pub fn node() -> Result<Node> {
+    crate::log::capture();
     Ok(Node::with_installation(Installation::of(Dist::find()?.margay()), &[GpuSpec::Cpu]).unwrap())
 }
 
@@ -53,18 +55,44 @@ pub fn await_end(worker: &Worker) {
     assert_eq!(ended, Ok(1), "the worker goes on");
 }
 
-/// Waits for a worker to end, and returns its exit status, or none if a signal ended it.
-pub fn exit_status(worker: &Worker) -> Option<i32> {
-    await_end(worker);
-    worker.exit_code()
+/// A tenant with a name, and so an allowance of log lines, of its own.
+pub fn stranger(node: &Node) -> Tenant {
+    static ADMITTED: AtomicU32 = AtomicU32::new(0);
+    let name = format!("tenant-{}", ADMITTED.fetch_add(1, Ordering::Relaxed));
+    node.admit(Applicant::new(&name, Origin::Run)).unwrap()
+}
+
+/// What came of a command.
+pub enum Fate {
+    Reply(ReplyHeader, Vec<u8>),
+    /// The worker has ended.
+    Gone,
+    Silence,
 }
 
 pub struct RawClient {
     pub worker: Worker,
     pub control: Control,
     pub producer: Producer,
-    bells: QueueBells,
-    context: Context,
+    pub bells: QueueBells,
+    pub context: Context,
+    pub queue: Queue,
+}
+
+/// The bytes of a queue, which are unmapped on drop.
+pub struct Queue(&'static [AtomicU8]);
+
+impl Queue {
+    pub fn bytes(&self) -> &[AtomicU8] {
+        self.0
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // SAFETY: the producer, its only other user, is dropped with it.
+        unsafe { munmap(self.0.as_ptr().cast_mut().cast(), self.0.len()) }.unwrap();
+    }
 }
 
 impl RawClient {
@@ -86,8 +114,8 @@ impl RawClient {
             QUEUE_LEN as u64 + 4096,
         );
         ftruncate(&file, len).unwrap();
-        // SAFETY: the mapping is new, and is never unmapped.
-        let memory = unsafe {
+        // SAFETY: the mapping is new, and is unmapped only when the client is dropped.
+        let (memory, queue) = unsafe {
             let start = mmap(
                 null_mut(),
                 QUEUE_LEN,
@@ -96,7 +124,11 @@ impl RawClient {
                 &file,
                 0,
             );
-            QueueMemory::new(NonNull::new(start.unwrap().cast()).unwrap())
+            let start = NonNull::new(start.unwrap().cast()).unwrap();
+            (
+                QueueMemory::new(start),
+                std::slice::from_raw_parts(start.as_ptr().cast(), QUEUE_LEN),
+            )
         };
         let producer = Producer::new(memory);
         control
@@ -113,6 +145,7 @@ impl RawClient {
             producer,
             bells,
             context: Context::NULL,
+            queue: Queue(queue),
         };
         client.call(calls::margayInit, arguments![0_u32]).unwrap();
         client.context = client
@@ -123,37 +156,41 @@ impl RawClient {
 
     pub fn send(&mut self, call: u16, arguments: &[u8]) -> Position {
         assert_eq!(self.producer.obstacle(arguments.len()), None);
-        let position = self.producer.push(
-            &Header {
-                call,
-                context: self.context,
-                ..Header::default()
-            },
-            arguments,
-        );
+        let header = Header {
+            call,
+            context: self.context,
+            ..Header::default()
+        };
+        let position = self.producer.push(&header, arguments);
         self.bells.doorbell.ring();
         position
     }
 
-    /// The reply, or none if the worker ends instead.
-    pub fn receive(&mut self, position: Position) -> Option<(ReplyHeader, Vec<u8>)> {
+    pub fn await_answer(&mut self, position: Position, patience: Duration) -> Fate {
         self.producer.request_wakeup(position);
         while !self.producer.is_answered(position) {
             let mut watched = [
                 PollFd::new(&self.bells.wakeup, PollFlags::IN),
                 PollFd::new(&self.worker, PollFlags::IN),
             ];
-            assert_ne!(
-                poll(&mut watched, Some(&PATIENCE.try_into().unwrap())),
-                Ok(0),
-                "the worker hangs"
-            );
+            if poll(&mut watched, Some(&patience.try_into().unwrap())) == Ok(0) {
+                return Fate::Silence;
+            }
             if !self.bells.wakeup.clear() {
-                return None;
+                return Fate::Gone;
             }
         }
         let mut results = Vec::new();
-        Some((self.producer.take_reply(&mut results), results))
+        Fate::Reply(self.producer.take_reply(&mut results), results)
+    }
+
+    /// The reply, or none if the worker ends instead.
+    pub fn receive(&mut self, position: Position) -> Option<(ReplyHeader, Vec<u8>)> {
+        match self.await_answer(position, PATIENCE) {
+            Fate::Reply(reply, results) => Some((reply, results)),
+            Fate::Gone => None,
+            Fate::Silence => panic!("the worker hangs"),
+        }
     }
 
     pub fn call(&mut self, call: Call, arguments: &[u8]) -> CudaResult<Vec<u8>> {
@@ -171,5 +208,28 @@ impl RawClient {
     pub fn allocate(&mut self) -> u64 {
         self.ask(calls::cuMemAlloc_v2, arguments![1_u8, 4096_usize])
             .unwrap()
+    }
+}
+
+/// A client that has left something on the device.
+pub struct Bystander(RawClient, u64);
+
+impl Bystander {
+    pub fn new(node: &Node) -> Self {
+        Self::among(&stranger(node))
+    }
+
+    pub fn among(tenant: &Tenant) -> Self {
+        let mut client = RawClient::new(tenant);
+        let address = client.allocate();
+        let upload = arguments![address, 4_usize, *b"kept", 4_usize, Stream::LEGACY, 1_u32];
+        client.call(calls::margayUpload, upload).unwrap();
+        Self(client, address)
+    }
+
+    #[track_caller]
+    pub fn assert_unharmed(&mut self) {
+        let download = arguments![4_usize, self.1, Stream::LEGACY, 1_u32];
+        assert_eq!(self.0.ask(calls::margayDownload, download), Ok(*b"kept"));
     }
 }

@@ -1,5 +1,6 @@
 //! A real worker on the CPU device, under a client that breaks the rules.
 
+use std::os::fd::AsFd;
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -11,8 +12,10 @@ use margay_wire::command::ReplyHeader;
 use margay_wire::handshake::Answer;
 use margay_wire::messages::LinearCopy;
 use margay_wire::queue::QUEUE_LEN;
+use rustix::process::{Signal, WaitId, WaitIdOptions, pidfd_send_signal, waitid};
 
-use crate::raw::{PATIENCE, RawClient, arguments, exit_status, node, window};
+use crate::log::{is_dismissal, last_words};
+use crate::raw::{Bystander, PATIENCE, RawClient, arguments, node, stranger, window};
 
 fn client() -> Result<RawClient> {
     Ok(RawClient::new(&node()?.admit_tenant().unwrap()))
@@ -64,14 +67,8 @@ pub fn another_protocol_version_is_refused_with_the_cure() -> Result<()> {
 
 pub fn a_malformed_command_ends_only_its_client() -> Result<()> {
     let tenant = node()?.admit_tenant().unwrap();
-    let mut bystander = RawClient::new(&tenant);
-    let address = bystander.allocate();
-    bystander
-        .call(
-            calls::margayUpload,
-            arguments![address, 4_usize, *b"kept", 4_usize, Stream::LEGACY, 1_u32],
-        )
-        .unwrap();
+    let mut bystander = Bystander::among(&tenant);
+    let address = window().device().start;
     for (call, arguments) in [
         (calls::cuMemAlloc_v2, arguments![1_u8]),
         (calls::cuMemAlloc_v2, arguments![2_u8, 8_usize]),
@@ -88,27 +85,21 @@ pub fn a_malformed_command_ends_only_its_client() -> Result<()> {
         let mut client = RawClient::new(&tenant);
         let position = client.send(call.number, arguments);
         assert_eq!(client.receive(position), None, "{}", call.name);
-        assert_eq!(exit_status(&client.worker), Some(1));
+        assert!(is_dismissal(&last_words(&client.worker)), "{}", call.name);
     }
-    assert_eq!(
-        bystander.ask(
-            calls::margayDownload,
-            arguments![4_usize, address, Stream::LEGACY, 1_u32]
-        ),
-        Ok(*b"kept")
-    );
+    bystander.assert_unharmed();
     Ok(())
 }
 
 /// Each call gets a few bytes of ones, which is too little for most, and absurd for the rest.
 pub fn no_truncated_command_crashes_a_worker() -> Result<()> {
-    let tenant = node()?.admit_tenant().unwrap();
-    let mut client = RawClient::new(&tenant);
+    let node = node()?;
+    let mut client = RawClient::new(&stranger(&node));
     for call in calls::ALL {
         let position = client.send(call.number, &[1; 17][..1 + usize::from(call.number) % 17]);
         if client.receive(position).is_none() {
-            assert_eq!(exit_status(&client.worker), Some(1), "{}", call.name);
-            client = RawClient::new(&tenant);
+            assert!(is_dismissal(&last_words(&client.worker)), "{}", call.name);
+            client = RawClient::new(&stranger(&node));
         }
     }
     Ok(())
@@ -238,6 +229,65 @@ pub fn a_worker_ends_with_its_client() -> Result<()> {
     // The queue's thread is left blocked in a call.
     client.send(calls::margayNextCallback.number, &[]);
     drop(client.control);
-    assert_eq!(exit_status(&client.worker), Some(0));
+    assert_eq!(last_words(&client.worker), [""; 0]);
+    assert_eq!(client.worker.exit_code(), Some(0));
+    Ok(())
+}
+
+pub fn a_worker_is_confined() -> Result<()> {
+    let client = client()?;
+    let process = format!("/proc/{}", client.worker.id());
+    for thread in fs::read_dir(format!("{process}/task")).unwrap().flatten() {
+        let status = fs::read_to_string(thread.path().join("status")).unwrap();
+        for line in ["CapPrm:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"] {
+            assert!(status.contains(line), "{status}");
+        }
+    }
+    for name in ["user", "mnt", "ipc", "net", "uts"] {
+        let of = |process| fs::read_link(format!("{process}/ns/{name}")).unwrap();
+        assert_ne!(of(&*process), of("/proc/self"));
+    }
+    let has = |path| fs::exists(format!("{process}/root/{path}")).unwrap();
+    assert!(has("dev/null") && !has("etc/passwd") && !has("dev/shm"));
+    Ok(())
+}
+
+pub fn a_frozen_worker_misses_its_pause_and_can_be_ended() -> Result<()> {
+    let tenant = node()?.admit_tenant().unwrap();
+    let (mut bystander, mut client) = (Bystander::among(&tenant), RawClient::new(&tenant));
+    pidfd_send_signal(&client.worker, Signal::STOP).unwrap();
+    let stopped = WaitIdOptions::STOPPED | WaitIdOptions::NOWAIT;
+    waitid(WaitId::PidFd(client.worker.as_fd()), stopped).unwrap();
+    let position = client.send(calls::cuCtxSynchronize_v2.number, arguments![Context::NULL]);
+    bystander.assert_unharmed();
+    assert!(client.worker.pause(Duration::from_millis(100)).is_err());
+    client.worker.kill();
+    assert_eq!(client.receive(position), None);
+    bystander.assert_unharmed();
+    Ok(())
+}
+
+/// Neither in memory that it allocates, nor in the reply to a call that fails.
+pub fn a_client_finds_no_bytes_of_an_earlier_one() -> Result<()> {
+    const LEN: usize = 4096;
+    let node = node()?;
+    let download = |client: &mut RawClient, address: u64| {
+        let arguments = arguments![LEN, address, Stream::LEGACY, 1_u32];
+        let position = client.send(calls::margayDownload.number, arguments);
+        client.receive(position).unwrap()
+    };
+    for _ in 0..3 {
+        let mut client = RawClient::new(&stranger(&node));
+        let address = client.allocate();
+        assert_eq!(download(&mut client, address).1, [0; LEN]);
+        let upload = arguments![address, LEN, [0xa5_u8; LEN], LEN, Stream::LEGACY, 1_u32];
+        client.call(calls::margayUpload, upload).unwrap();
+        assert_eq!(download(&mut client, address).1, [0xa5; LEN]);
+        client
+            .call(calls::cuMemFree_v2, arguments![address])
+            .unwrap();
+        let (reply, results) = download(&mut client, address);
+        assert_eq!((reply.status, results), (Status::INVALID_VALUE, Vec::new()));
+    }
     Ok(())
 }
