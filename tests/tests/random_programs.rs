@@ -1,6 +1,6 @@
 //! Seeded random programs give the same results through Margay as on the driver alone.
 
-use margay_tests::{Job, Place, Program, Result, Runner};
+use margay_tests::{Job, Place, Program, Result, Runner, stress};
 
 fn compare(seeds: usize) -> Result<()> {
     let program = Program::new("driver/random.cpp").flags(["-cudart", "none"]);
@@ -24,5 +24,5 @@ fn digests_through_margay_equal_native_ones() -> Result<()> {
 #[test]
 #[ignore = "it takes about a minute"]
 fn digests_of_many_seeds_equal_native_ones() -> Result<()> {
-    compare(150)
+    compare(stress::length(150, 1500) as usize)
 }

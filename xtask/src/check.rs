@@ -17,12 +17,12 @@ const DEMONSTRATED: [&str; 3] = ["deviceQuery", "vectorAdd", "bandwidthTest"];
 
 /// Runs steps one after another, so that one failure does not hide the others.
 #[derive(Default)]
-struct Steps {
+pub struct Steps {
     failed: Vec<&'static str>,
 }
 
 impl Steps {
-    fn run(&mut self, name: &'static str, step: impl FnOnce() -> Result<()>) {
+    pub fn run(&mut self, name: &'static str, step: impl FnOnce() -> Result<()>) {
         eprintln!("\n== {name}");
         let start = std::time::Instant::now();
         if let Err(error) = step() {
@@ -32,7 +32,7 @@ impl Steps {
         eprintln!("== {name} took {} s", start.elapsed().as_secs());
     }
 
-    fn finish(self) -> Result<()> {
+    pub fn finish(self) -> Result<()> {
         ensure!(
             self.failed.is_empty(),
             "these failed: {}",

@@ -10,6 +10,7 @@ mod process;
 mod pytorch;
 mod samples;
 mod setup;
+mod stress;
 
 use std::process::ExitCode;
 
@@ -40,6 +41,8 @@ enum Task {
         #[arg(long)]
         full: bool,
     },
+    /// Run the fuzzers and the tests of containment at full length
+    Stress(stress::Args),
     /// Write docs/coverage.md from the call tables and a traced run of the test programs
     Coverage,
     /// Run rustfmt, clippy, shellcheck, ruff and mypy
@@ -72,6 +75,7 @@ fn run(task: Task) -> Result<()> {
         Task::BenchCpu => bench_cpu::run(),
         Task::Demo => check::demo(),
         Task::Test { full } => check::test(full),
+        Task::Stress(args) => stress::run(&args),
         Task::Coverage => setup::tests(false)
             .and_then(|()| dist::refresh())
             .and_then(|()| coverage::write()),

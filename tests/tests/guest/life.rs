@@ -4,6 +4,8 @@ use std::fs;
 use std::thread::sleep;
 use std::time::Duration;
 
+use margay_tests::stress::length;
+
 use crate::rig::{Host, Vm, eventually, send};
 
 const GONE: &str = "the worker, the backend or the device is gone";
@@ -130,7 +132,7 @@ fn on_linux_6_1() {
     vm.run("$MODULE");
     launches_are_batched_and_none_is_left_waiting(&host, &mut vm);
     // For longer than the guest waits for a silent backend.
-    a_pause_loses_nothing(&host, &mut vm, Duration::from_secs(6));
+    a_pause_loses_nothing(&host, &mut vm, Duration::from_secs(length(6, 60).into()));
     a_killed_worker_fails_its_waiter(&host, &mut vm);
     pages_stay_pinned_until_the_host_lets_go(&host, &mut vm);
     a_killed_backend_fails_its_waiter(&mut host, &mut vm, false);

@@ -11,20 +11,27 @@ use std::process::{Child, Command};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use margay_tests::{Dist, Program, repository};
+use margay_tests::{Dist, Program, repository, stress};
 use margay_vm::{Accel, Guest, Image, Job, Machine, Streams};
 use tempfile::TempDir;
 
 /// Only a hang should reach this.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// What a process's allocator may keep of the memory that its threads have freed.
+const SLACK_KIB: u64 = 16 << 10;
 const DISK_TEXT: &str = "a real disk";
 
 #[track_caller]
-pub fn eventually(mut is_so: impl FnMut() -> bool) {
+pub fn eventually(is_so: impl FnMut() -> bool) {
+    poll(Duration::from_millis(20), is_so);
+}
+
+#[track_caller]
+pub fn poll(interval: Duration, mut is_so: impl FnMut() -> bool) {
     let deadline = Instant::now() + PATIENCE;
     while !is_so() {
         assert!(Instant::now() < deadline, "it never happened");
-        thread::sleep(Duration::from_millis(20));
+        thread::sleep(interval);
     }
 }
 
@@ -43,17 +50,46 @@ pub fn margay() -> Command {
     Command::new(Dist::find().unwrap().margay())
 }
 
-/// A folder with a running `margay backend`, its socket and its log.
+pub fn program(source: &str) -> PathBuf {
+    let program = Program::new(source).flags(["-cudart", "none"]);
+    program.build().unwrap_or_else(|error| panic!("{error}"))
+}
+
+/// What a process holds while it has no client.
+#[derive(Debug)]
+pub struct Rest {
+    holdings: [usize; 4],
+    memory_kib: u64,
+}
+
+/// A folder with a running `margay backend` or `margay node`, its socket and its log.
 pub struct Host {
+    arguments: Vec<OsString>,
     pub backend: Child,
     pub folder: TempDir,
 }
 
 impl Host {
     pub fn new() -> Self {
+        Self::start(["backend", "--gpu=cpu", "--socket-path=socket"])
+    }
+
+    pub fn node() -> Self {
+        Self::start(["node", "--gpu=cpu", "--socket=socket"])
+    }
+
+    /// A backend whose workers come from `node`.
+    pub fn on(node: &Self) -> Self {
+        let node = format!("--node={}", node.socket().display());
+        Self::start(["backend", &node, "--socket-path=socket"])
+    }
+
+    fn start(arguments: [&str; 3]) -> Self {
         let folder = TempDir::with_prefix("margay guest, ").unwrap();
+        let arguments = Vec::from(arguments.map(OsString::from));
         Self {
-            backend: start_backend(&folder),
+            backend: start_backend(&folder, &arguments),
+            arguments,
             folder,
         }
     }
@@ -68,7 +104,7 @@ impl Host {
     }
 
     pub fn restart_backend(&mut self) {
-        self.backend = start_backend(&self.folder);
+        self.backend = start_backend(&self.folder, &self.arguments);
     }
 
     pub fn log(&self) -> String {
@@ -82,15 +118,67 @@ impl Host {
             .flatten()
             .map(|thread| thread.path().join("children"));
         let children: String = children.flat_map(fs::read_to_string).collect();
-        children.split_whitespace().map(str::to_owned).collect()
+        let is_worker = |child: &&str| {
+            let command = fs::read_to_string(format!("/proc/{child}/cmdline"));
+            !command.is_ok_and(|command| command.contains("--monitor"))
+        };
+        let workers = children.split_whitespace().filter(is_worker);
+        workers.map(str::to_owned).collect()
     }
 
-    /// How many descriptors, threads and mappings of guest RAM the backend has.
-    pub fn holdings(&self) -> [usize; 3] {
+    pub fn workers_by_age(&self) -> Vec<String> {
+        let mut workers = self.workers();
+        workers.sort_by_key(|worker| {
+            let stat = fs::read_to_string(format!("/proc/{worker}/stat")).unwrap();
+            stat.split(' ').nth(21).unwrap().parse::<u64>().unwrap()
+        });
+        workers
+    }
+
+    fn memory_kib(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.backend.id())).unwrap();
+        let (_, rest) = status.split_once("RssAnon:").unwrap();
+        rest.split_whitespace().next().unwrap().parse().unwrap()
+    }
+
+    /// Waits until the last client has been cleared away.
+    pub fn at_rest(&self) -> Rest {
+        eventually(|| {
+            let before = self.holdings();
+            thread::sleep(Duration::from_millis(200));
+            self.workers().is_empty() && self.holdings() == before
+        });
+        Rest {
+            holdings: self.holdings(),
+            memory_kib: self.memory_kib(),
+        }
+    }
+
+    /// It holds no more than before, and neither it nor a worker has panicked or been denied a call.
+    #[track_caller]
+    pub fn assert_back_at(&self, before: Rest) {
+        let is_back = |now: &Rest| (0..4).all(|kind| now.holdings[kind] <= before.holdings[kind]);
+        let mut tries = (0..100).map(|_| self.at_rest());
+        let now = tries.find(is_back).unwrap_or_else(|| self.at_rest());
+        println!("before: {before:?}; after: {now:?}");
+        assert!(is_back(&now) && now.memory_kib <= before.memory_kib + SLACK_KIB);
+        let log = self.log();
+        assert!(!log.contains("panicked") && !log.contains("sandbox denied"));
+    }
+
+    /// How many descriptors, threads, mappings of guest RAM and temporary folders it has.
+    pub fn holdings(&self) -> [usize; 4] {
         let process = format!("/proc/{}", self.backend.id());
         let count = |name| fs::read_dir(format!("{process}/{name}")).unwrap().count();
         let maps = fs::read_to_string(format!("{process}/maps")).unwrap();
-        [count("fd"), count("task"), maps.matches("memfd:").count()]
+        let files = fs::read_dir(&self.folder).unwrap().flatten();
+        let folders = files.filter(|file| file.path().is_dir()).count();
+        [
+            count("fd"),
+            count("task"),
+            maps.matches("memfd:").count(),
+            folders,
+        ]
     }
 
     /// What `margay attach qemu` prints, as a shell reads it.
@@ -125,10 +213,10 @@ impl Host {
     }
 }
 
-fn start_backend(folder: &TempDir) -> Child {
+fn start_backend(folder: &TempDir, arguments: &[OsString]) -> Child {
     let log = folder.path().join("log");
     let backend = margay()
-        .args(["backend", "--gpu=cpu", "--socket-path=socket"])
+        .args(arguments)
         .env("MARGAY_LOG", "info")
         .env("TMPDIR", folder.path())
         .current_dir(folder)
@@ -136,9 +224,8 @@ fn start_backend(folder: &TempDir) -> Child {
         .spawn()
         .unwrap();
     eventually(|| {
-        fs::read_to_string(&log)
-            .unwrap()
-            .contains("waiting for a VMM")
+        let log = fs::read_to_string(&log).unwrap();
+        log.contains("waiting for a VMM") || log.contains("the node's socket is")
     });
     backend
 }
@@ -152,8 +239,8 @@ impl Drop for Host {
     }
 }
 
-/// A guest with a real disk and a monitor. Its jobs find the test programs in `$CLIENT` and
-/// `$MODULE`.
+/// A guest with a real disk and a monitor. Its jobs find the test programs in `$CLIENT`,
+/// `$MODULE` and `$STRESS`.
 pub struct Vm {
     pub guest: Guest,
     pub monitor: Monitor,
@@ -163,17 +250,12 @@ pub struct Vm {
 impl Vm {
     pub fn boot(host: &Host, kernel: &str, mut arguments: Vec<OsString>) -> Self {
         let dist = Dist::find().unwrap();
-        let program = |name| {
-            Program::new(name)
-                .flags(["-cudart", "none"])
-                .build()
-                .unwrap()
-        };
         let environment = [
             ("PATH", "/usr/sbin:/usr/bin:/sbin:/bin:/run/margay".into()),
             ("LD_LIBRARY_PATH", dist.libraries()),
             ("CLIENT", program("guest/client.c")),
             ("MODULE", program("guest/module.c")),
+            ("STRESS", program("guest/stress.c")),
         ];
 
         let folder = host.folder.path();
@@ -226,13 +308,22 @@ impl Vm {
     }
 
     #[track_caller]
+    pub fn disturb_as_root(
+        &mut self,
+        script: &str,
+        mut meanwhile: impl FnMut(&mut Monitor) + Send,
+    ) -> String {
+        self.execute(script, true, Some(&mut meanwhile))
+    }
+
+    #[track_caller]
     fn execute(
         &mut self,
         script: &str,
         as_root: bool,
         meanwhile: Option<&mut (dyn FnMut(&mut Monitor) + Send)>,
     ) -> String {
-        let limit = PATIENCE.as_secs().to_string();
+        let limit = (3 * PATIENCE.as_secs() + u64::from(stress::length(0, 7200))).to_string();
         let command = ["timeout", "-sKILL", &limit, "sh", "-ec", script]
             .map(OsString::from)
             .into();
@@ -300,10 +391,15 @@ impl Monitor {
 
     /// Runs a command of the human monitor, which must have nothing to say.
     pub fn run(&mut self, command: &str) {
+        assert_eq!(self.hear(command), r#"{"return": ""}"#);
+    }
+
+    /// Runs a command of the human monitor, and returns its answer as JSON.
+    pub fn hear(&mut self, command: &str) -> String {
         let arguments = format!(r#"{{"command-line": "{command}"}}"#);
         let request =
             format!(r#"{{"execute": "human-monitor-command", "arguments": {arguments}}}"#);
-        assert_eq!(self.ask(&request), r#"{"return": ""}"#);
+        self.ask(&request)
     }
 
     fn ask(&mut self, request: &str) -> String {
