@@ -89,14 +89,17 @@ impl Session {
 
     fn fail(&self, complaint: &str, words: &[String]) -> ! {
         let last = &self.history[self.history.len().saturating_sub(3)..];
-        let names: Vec<_> = self.history.iter().map(|(name, _)| *name).collect();
+        let mut names: Vec<_> = self.history.iter().map(|(name, _)| *name).collect();
+        names.dedup();
         panic!("{complaint}: {words:#?}\nafter {names:?}\nending in {last:x?}")
     }
 
     fn finish(self) {
         let worker = &self.client.worker;
         let resident = peak_resident_kib(worker.id());
-        let words = log::end(worker);
+        let mut words = log::end(worker);
+        // It names what it does not support.
+        words.retain(|line| !line.starts_with("CPU device: "));
         if !words.is_empty() && !log::is_dismissal(&words) {
             self.fail("it did not end cleanly", &words);
         }
@@ -144,7 +147,7 @@ pub fn no_command_crashes_a_worker() -> Result<()> {
         let mut session = Session::new(&node, random.fork());
         for (call, entry) in opening.clone() {
             // Without wildness some values are still refused.
-            (0..20).find(|_| {
+            (0..60).find(|_| {
                 let arguments = session.grammar.command(entry);
                 session.send(call, arguments).expect(call.name) == Status::SUCCESS
             });
