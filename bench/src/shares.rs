@@ -40,8 +40,9 @@ const BLOCK: u32 = 256;
 const BLOCKS_PER_PROCESSOR: u32 = 4;
 
 const SHORT_KERNEL: Duration = Duration::from_millis(1);
-/// How many times more rounds a long kernel has.
+/// How many times as long a long kernel takes.
 const LONG: u32 = 100;
+const MAX_ROUNDS: u32 = 1 << 30;
 /// What goes uncounted at each end of a run, while the other tenant may not be running.
 const MARGIN: Duration = Duration::from_millis(500);
 
@@ -181,29 +182,50 @@ impl Tenant {
         })
     }
 
-    /// A batch of kernels of either length is a tenth of a long one at least.
-    fn begin(&mut self, rounds: u32, length: u32, time: Duration) -> Result<(), Error> {
-        let (orders, batch) = (
-            self.orders.as_mut().ok_or(Error::Ended)?,
-            10_u32.div_ceil(length),
-        );
+    fn begin(&mut self, kernel: Length, time: Duration) -> Result<(), Error> {
+        let orders = self.orders.as_mut().ok_or(Error::Ended)?;
         Ok(writeln!(
             orders,
-            "{} {batch} {}",
-            rounds.saturating_mul(length),
+            "{} {} {}",
+            kernel.rounds,
+            kernel.batch,
             time.as_millis()
         )?)
     }
 
-    fn rate(&mut self) -> Result<f64, Error> {
+    /// The seconds for each kernel.
+    fn pace(&mut self) -> Result<f64, Error> {
         let mut line = String::new();
         self.rates.read_line(&mut line)?;
-        line.trim().parse().map_err(|_| Error::Ended)
+        line.trim()
+            .parse()
+            .map(f64::recip)
+            .map_err(|_| Error::Ended)
     }
 
-    fn rate_alone(&mut self, rounds: u32, length: u32, time: Duration) -> Result<f64, Error> {
-        self.begin(rounds, length, time)?;
-        self.rate()
+    fn pace_alone(&mut self, kernel: Length, time: Duration) -> Result<f64, Error> {
+        self.begin(kernel, time)?;
+        self.pace()
+    }
+
+    /// Adds rounds until a kernel takes that many seconds, and returns it with what it does take.
+    fn lengthen(
+        &mut self,
+        mut kernel: Length,
+        seconds: f64,
+        time: Duration,
+    ) -> Result<(Length, f64), Error> {
+        loop {
+            let pace = self.pace_alone(kernel, time)?;
+            if pace >= seconds || kernel.rounds >= MAX_ROUNDS {
+                return Ok((kernel, pace));
+            }
+            kernel.rounds += if 4.0 * pace < seconds {
+                kernel.rounds
+            } else {
+                kernel.rounds / 8
+            };
+        }
     }
 }
 
@@ -214,33 +236,49 @@ impl Drop for Tenant {
     }
 }
 
+/// A kernel, and how many are launched between events.
+#[derive(Clone, Copy)]
+struct Length {
+    rounds: u32,
+    batch: u32,
+}
+
 /// Prints the shares of tenants of weights 1 and 3, whose commands run [`contend`], over `time`.
 pub fn compare_shares(commands: [Command; 2], time: Duration) -> Result<(), Error> {
     let [light, heavy] = commands.map(Tenant::start);
     let (mut light, mut heavy) = (light?, heavy?);
-    let mut rounds = 16;
-    while rounds < 1 << 24
-        && light.rate_alone(rounds, 1, time / 200)? * SHORT_KERNEL.as_secs_f64() > 1.0
-    {
-        rounds += rounds / 2;
-    }
-    let short = light.rate_alone(rounds, 1, time / 5)?;
-    let long = light.rate_alone(rounds, LONG, time / 5)?;
-    let alone = |length| if length == 1 { short } else { long };
+    let first = Length {
+        rounds: 16,
+        batch: 10,
+    };
+    let (short, pace) = light.lengthen(first, SHORT_KERNEL.as_secs_f64(), time / 200)?;
+    let rounds = short.rounds.saturating_mul(LONG).min(MAX_ROUNDS);
+    let (long, _) = light.lengthen(
+        Length { rounds, batch: 1 },
+        pace * f64::from(LONG),
+        time / 200,
+    )?;
     println!("{:>22}  {:>17}", "Kernels, ms", "Shares, %");
-    println!(
-        "{:>10}  {:>10}  {:>8} {:>8}  {:>6}  {:>10}",
-        "weight 1", "weight 3", "weight 1", "weight 3", "Ratio", "Off 3 by"
-    );
-    for lengths in [[1, 1], [LONG, 1], [1, LONG]] {
-        light.begin(rounds, lengths[0], time)?;
-        heavy.begin(rounds, lengths[1], time)?;
-        let (first, second) = (
-            light.rate()? / alone(lengths[0]),
-            heavy.rate()? / alone(lengths[1]),
-        );
-        let ([one, other], ratio) = (lengths.map(|length| 1000.0 / alone(length)), second / first);
-        let (first, second, error) = (100.0 * first, 100.0 * second, 100.0 * (ratio / 3.0 - 1.0));
+    println!("  weight 1    weight 3  weight 1 weight 3   Ratio    Off 3 by");
+    for kernels in [[short, short], [long, short], [short, long]] {
+        // Alone both before and after, so that a drift in the machine's speed cancels.
+        let mut alone = [0.0; 2];
+        let mut add_paces_alone = |tenant: &mut Tenant| {
+            let mut each = alone.iter_mut().zip(kernels);
+            each.try_for_each(|(mean, kernel)| {
+                tenant
+                    .pace_alone(kernel, time / 10)
+                    .map(|pace| *mean += pace / 2.0)
+            })
+        };
+        add_paces_alone(&mut light)?;
+        light.begin(kernels[0], time)?;
+        heavy.begin(kernels[1], time)?;
+        let together = [light.pace()?, heavy.pace()?];
+        add_paces_alone(&mut light)?;
+        let [first, second] = [0, 1].map(|index| 100.0 * alone[index] / together[index]);
+        let ([one, other], ratio) = (alone.map(|pace| 1000.0 * pace), second / first);
+        let error = 100.0 * (ratio / 3.0 - 1.0);
         println!(
             "{one:>10.1}  {other:>10.1}  {first:>8.1} {second:>8.1}  {ratio:>6.2}  {error:>+9.1}%"
         );

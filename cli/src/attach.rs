@@ -4,9 +4,8 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
+use margay_node::Size;
 use margay_vm::Attachment;
-
-use crate::size::Size;
 
 type Version = (u32, u32);
 

@@ -10,12 +10,11 @@ use std::{fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
 use margay_hub::Placement;
-use margay_node::Origin;
+use margay_node::{Origin, Size};
 use margay_vhost_backend::Backend;
 
 use crate::placement::PlacementArgs;
 use crate::signals;
-use crate::size::Size;
 
 /// QEMU's list of types has no compute device, and it is as a block device that ours is attached.
 const CAPABILITIES: &str = r#"{"type": "block", "features": []}"#;

@@ -15,7 +15,6 @@ mod placement;
 mod relay;
 mod run;
 mod signals;
-mod size;
 mod smi;
 mod tables;
 mod vm;

@@ -10,10 +10,9 @@ use std::{env, io, panic, thread};
 
 use anyhow::{Context, Result};
 use margay_hub::Placement;
-use margay_node::Installation;
+use margay_node::{Installation, Size};
 use margay_vm::{Accel, Attachment, Error, Guest, Image, Job, Machine, Streams};
 
-use crate::size::Size;
 use crate::{backend, signals};
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]

@@ -18,7 +18,7 @@ pub enum BadAmount {
     )]
     Size(String),
     /// It is no whole number in the range.
-    #[error("{0:?} is out of range: write a whole number from 1 to {1}")]
+    #[error("{0:?} does not fit here: write a whole number from 1 to {1}")]
     Count(String, u32),
 }
 

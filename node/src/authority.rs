@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::fmt::Display;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use margay_control::Socket;
@@ -18,6 +19,7 @@ use crate::chore::Chore;
 use crate::launcher::Launcher;
 use crate::police::Police;
 use crate::quarters::Quarters;
+use crate::text::Throttle;
 use crate::{
     Applicant, Config, ConfigError, Gpu, Installation, NodeError, Refusal, keeper, scheduler,
 };
@@ -54,6 +56,10 @@ pub struct State {
     pub memory_used: Vec<Option<u64>>,
     /// Whether an operator may ask for figures, so that they are measured even without a quota.
     is_watched: bool,
+    /// Those of tenants that have left, so that coming back earns no more lines in the log.
+    spent_throttles: BTreeMap<String, Throttle>,
+    /// The folder of each tenancy.
+    folders: BTreeMap<u64, PathBuf>,
     next_tenancy: u64,
 }
 
@@ -67,6 +73,8 @@ impl Authority {
             accounts: BTreeMap::new(),
             memory_used: vec![None; launcher.gpus.len()],
             is_watched: false,
+            spent_throttles: BTreeMap::new(),
+            folders: BTreeMap::new(),
             next_tenancy: 0,
         });
         let books = (!launcher.is_nvidia()).then(new_books).transpose()?;
@@ -84,6 +92,23 @@ impl Authority {
         let mut state = self.state.lock();
         state.is_watched = true;
         self.react(&mut state);
+    }
+
+    /// Ends every client and removes the tenants' folders, before the process exits under the
+    /// threads that own them.
+    pub fn close(&self) {
+        let state = &mut *self.state.lock();
+        state.is_draining = true;
+        for account in state.accounts.values_mut() {
+            for slot in account.members.keys().copied().collect::<Vec<_>>() {
+                account.end(slot, "the node was stopped");
+            }
+        }
+        // At worst one stays behind.
+        state
+            .folders
+            .values()
+            .for_each(|folder| _ = std::fs::remove_dir_all(folder));
     }
 
     /// Sets gates and measures anew, after clients have come or gone.
@@ -154,6 +179,10 @@ impl Authority {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(Account::new(self.launcher.gpus.len())?),
         };
+        if let Some(throttle) = state.spent_throttles.remove(&applicant.name) {
+            account.throttle = throttle;
+        }
+        state.folders.insert(id, quarters.folder().to_owned());
         account
             .tenancies
             .insert(id, (applicant.origin.clone(), grant));
@@ -240,9 +269,15 @@ impl Drop for Tenancy {
         let (mut state, name) = (self.authority.state.lock(), &self.applicant.name);
         let account = state.account(name);
         account.tenancies.remove(&self.id);
-        if account.tenancies.is_empty() {
-            state.accounts.remove(name);
+        if account.tenancies.is_empty()
+            && let Some(account) = state.accounts.remove(name)
+        {
+            state.spent_throttles.insert(name.clone(), account.throttle);
+            state
+                .spent_throttles
+                .retain(|_, throttle| !throttle.is_rested());
         }
+        state.folders.remove(&self.id);
         state.revise(name, &self.authority.launcher.gpus);
     }
 }

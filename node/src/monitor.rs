@@ -13,7 +13,7 @@ use std::process::Stdio;
 use std::time::{Duration, SystemTime};
 
 use margay_abi::Uuid;
-use margay_nvml_abi::Nvml;
+use margay_nvml_abi::{Nvml, status};
 use serde::{Deserialize, Serialize};
 
 use crate::authority::Authority;
@@ -86,7 +86,9 @@ pub fn serve_monitor(driver: Option<&Path>, gpus: &[Uuid]) -> io::Result<()> {
                 .zip(&mut sampled_to)
                 .map(|(&uuid, since)| measure(nvml, uuid, since))
                 .collect()),
-            Err(status) => Err(format!("it does not start: error {}", status.0)),
+            Err(error) => Err(status::description(status::code(Err(*error)))
+                .to_string_lossy()
+                .into_owned()),
         };
         let is_blind = answer
             .as_ref()

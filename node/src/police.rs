@@ -39,7 +39,7 @@ impl Police {
             .values()
             .for_each(reset_peaks);
         let measurements = self.measure(authority);
-        let state = &mut *authority.state.lock();
+        let mut state = authority.state.lock();
         let (mut lines, now) = (Vec::new(), Instant::now());
         for (position, measurement) in measurements.iter().enumerate() {
             state.memory_used[position] = measurement.as_ref().map(|measurement| measurement.used);
@@ -61,11 +61,12 @@ impl Police {
             account.ledger.measurements.fetch_add(1, Ordering::SeqCst);
             account.publish();
         }
-        lines.iter().for_each(|line| log::warn!("{line}"));
         let has_clients = state
             .accounts
             .values()
             .any(|account| !account.members.is_empty());
+        drop(state);
+        lines.iter().for_each(|line| log::warn!("{line}"));
         has_clients.then_some(PERIOD)
     }
 

@@ -29,6 +29,11 @@ impl Quarters {
         Ok(quarters)
     }
 
+    /// The folder that holds all of it.
+    pub fn folder(&self) -> &Path {
+        self.private.path()
+    }
+
     fn exchange(&self) -> PathBuf {
         self.private.path().join("exchange")
     }

@@ -68,7 +68,7 @@ impl Reloader {
     }
 }
 
-/// A node that serves its host. Dropping it removes its sockets' names.
+/// A node that serves its host. Dropping it ends its clients, and removes its sockets' names.
 pub struct Service {
     authority: Arc<Authority>,
     reloader: Arc<Reloader>,
@@ -208,6 +208,7 @@ pub(crate) fn serve_each<C: Send + 'static>(
 
 impl Drop for Service {
     fn drop(&mut self) {
+        self.authority.close();
         let _ = clear(&self.socket);
         let _ = clear(&control_path(&self.socket));
     }

@@ -61,6 +61,11 @@ impl Throttle {
         Some(std::mem::take(&mut self.dropped))
     }
 
+    /// Whether it has earned its whole allowance back, and so is as good as a new one.
+    pub(crate) fn is_rested(&self) -> bool {
+        self.earned_at.elapsed() >= LINE_EVERY * (BURST - self.allowance)
+    }
+
     /// The line to log, unless the source has had its fill.
     pub fn pass(&mut self, line: impl Display) -> Option<String> {
         let dropped = match log::log_enabled!(log::Level::Debug) {

@@ -9,7 +9,7 @@ use margay_wire::command::Header;
 use crate::account::Gpu;
 use crate::client::Client;
 
-const BATCH: u64 = 256;
+const BATCH: u64 = 32;
 
 #[derive(Default)]
 pub struct Tally {

@@ -96,6 +96,9 @@ fn cure(line: &str, message: &str) -> Option<String> {
     if message.starts_with("duplicate key") {
         return Some("keep only one of the two".to_owned());
     }
+    if line.contains('\r') {
+        return Some("save the file with LF or CRLF line ends".to_owned());
+    }
     if line.contains(['“', '”', '‘', '’']) {
         return Some("use straight quotes".to_owned());
     }
@@ -112,8 +115,11 @@ fn cure(line: &str, message: &str) -> Option<String> {
         return Some("write key = value, or begin a comment with #".to_owned());
     };
     let (key, value) = (key.trim(), value.split('#').next()?.trim());
+    let unquoted = value.trim_matches(['"', '\'']);
     if message.contains("expected a sequence") {
         Some(format!("write {key} = [{value}]"))
+    } else if message.starts_with("invalid type: string") && unquoted.parse::<u32>().is_ok() {
+        Some(format!("write {key} = {unquoted}"))
     } else if message.contains("expected a boolean")
         || ["yes", "no", "on", "off", "true", "false"].contains(&value.to_lowercase().as_str())
     {

@@ -162,6 +162,12 @@ impl Config {
         if let Some(at) = text.find('\u{fffd}').filter(|_| is_garbled) {
             return Err(source.error(at, "this is not UTF-8: save the file as UTF-8"));
         }
+        // A write that failed leaves such a file, and a reload must not take it for "no limits".
+        if text.trim().is_empty() {
+            let cure =
+                format!("it is empty: write version = {VERSION} if it is meant to set nothing");
+            return Err(ConfigError::of_file(path, cure));
+        }
         // First, since a newer file's keys are no mistakes.
         let Versioned { version } =
             toml::from_str(&text).map_err(|error| source.explain(&error))?;

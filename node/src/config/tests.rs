@@ -59,6 +59,8 @@ fn a_mistake_is_named_with_its_line_and_cure() {
     #[rustfmt::skip]
     let mistakes = [
         ("version = 1", "version = 2\nnovelty = 1", 1, "upgrade Margay"),
+        ("version = 1", "version = '1'", 1, "write version = 1"),
+        ("\n", "\r", 1, "LF or CRLF"),
         ("memory = \"4G\"", "memory = 4G", 12, "write memory = \"4G\""),
         ("memory = \"4G\"", "memory = 4096", 12, "a number and a unit"),
         ("memory = \"4G\"", "memory = “4G”", 12, "straight quotes"),
@@ -84,6 +86,12 @@ fn a_mistake_is_named_with_its_line_and_cure() {
             "{wrong}: {error}"
         );
     }
+    assert!(
+        parse("\u{feff}\r\n")
+            .unwrap_err()
+            .to_string()
+            .contains("empty")
+    );
     let error = parse(b"\n[tenant.'Zo\xeb']").unwrap_err().to_string();
     assert!(
         error.contains("line 2") && error.contains("as UTF-8"),

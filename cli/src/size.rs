@@ -1,3 +1,0 @@
-//! Amounts of memory on the command line.
-
-pub use margay_node::Size;
