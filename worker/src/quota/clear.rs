@@ -146,8 +146,8 @@ pub fn graph_node(
         let is_memset = unsafe { driver.cuGraphMemsetNodeGetParams(other, &mut found) }.is_ok();
         is_memset && MemsetNodeParams { pitch: 0, ..found } == wanted
     };
-    // SAFETY: the handle is the driver's, and `list` gives room for as many as it says.
     let dependents = |of| {
+        // SAFETY: the handle is the driver's, and `list` gives room for as many as it says.
         super::graphs::list(|nodes, count| unsafe {
             driver.cuGraphNodeGetDependentNodes(of, nodes, count)
         })
