@@ -26,10 +26,10 @@ pub trait Pump {
 
     /// Polls while that pays and sleeps when it does not, until the link is over.
     fn run(&mut self) -> LinkError {
-        let mut patience = Patience::default();
+        let mut patience = Patience::new(true);
         loop {
             let mut outcome = Ok(false);
-            patience.poll_yielding(|| {
+            patience.poll(|| {
                 outcome = self.step();
                 !matches!(outcome, Ok(false))
             });

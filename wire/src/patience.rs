@@ -5,6 +5,7 @@
 //! whether polling has paid lately.
 
 use std::hint::spin_loop;
+use std::thread;
 use std::time::{Duration, Instant};
 
 /// Long enough for a sleeping peer to wake and answer.
@@ -15,6 +16,11 @@ const SHORTEST: Duration = Duration::from_micros(2);
 const LONGEST_PAUSE: u32 = 256;
 /// Enough that a prompt answer is never late for a look at the clock.
 const POLLS_PER_CLOCK_READ: u32 = 256;
+/// A yield that lasts this long gave the core to a thread that computes. A sleeper is woken ahead
+/// of such a thread, while one that yields waits out its whole turn.
+const TURN: Duration = Duration::from_micros(500);
+/// So no polling follows for this many times as long, which bounds the time that is lost.
+const CROWDED_FACTOR: u32 = 32;
 
 /// One thread's memory of whether polling pays.
 #[derive(Debug)]
@@ -24,6 +30,8 @@ pub struct Patience {
     skips: u32,
     /// What `skips` becomes when the next try fails.
     pause: u32,
+    yields: bool,
+    crowded_until: Option<Instant>,
 }
 
 impl Default for Patience {
@@ -32,16 +40,31 @@ impl Default for Patience {
             budget: LONGEST,
             skips: 0,
             pause: 1,
+            yields: false,
+            crowded_until: None,
         }
     }
 }
 
 impl Patience {
+    /// For one end of a queue. If the other host is remote, this one has a relay or a gateway that
+    /// takes turns with it, perhaps on the same core. Beside a network a system call costs little,
+    /// so it then yields where it would spin.
+    pub fn new(is_remote: bool) -> Self {
+        Self {
+            yields: is_remote,
+            ..Self::default()
+        }
+    }
+
     /// Polls `ready` for as long as that is likely to pay, and returns its last answer.
     #[inline]
     pub fn poll(&mut self, mut ready: impl FnMut() -> bool) -> bool {
         if ready() {
             return true;
+        }
+        if self.yields {
+            return self.poll_yielding(ready);
         }
         let Some(limit) = self.limit() else {
             return false;
@@ -51,7 +74,7 @@ impl Patience {
             for _ in 0..POLLS_PER_CLOCK_READ {
                 spin_loop();
                 if ready() {
-                    *self = Self::default();
+                    self.win();
                     return true;
                 }
             }
@@ -62,24 +85,25 @@ impl Patience {
         }
     }
 
-    /// As [`poll`](Self::poll), for a `ready` that makes a system call anyway: other threads get
-    /// this core before each look.
-    pub fn poll_yielding(&mut self, mut ready: impl FnMut() -> bool) -> bool {
-        let Some(limit) = self.limit() else {
-            return ready();
-        };
+    /// Lets other threads have this core before each look, and returns whether a look succeeded.
+    fn poll_yielding(&mut self, mut ready: impl FnMut() -> bool) -> bool {
         let started = Instant::now();
+        let is_crowded = self.crowded_until.is_some_and(|end| started < end);
+        let Some(limit) = self.limit().filter(|_| !is_crowded) else {
+            return false;
+        };
         loop {
-            std::thread::yield_now();
-            // A thread that keeps the core for its whole turn would have given way to a sleeper.
-            let is_late = started.elapsed() >= limit;
-            let is_ready = ready();
-            if is_late {
-                self.lose();
-                return is_ready;
+            thread::yield_now();
+            let waited = started.elapsed();
+            if waited >= TURN {
+                self.crowded_until = Some(started + waited.min(16 * TURN) * CROWDED_FACTOR);
             }
-            if is_ready {
-                *self = Self::default();
+            if waited >= limit {
+                self.lose();
+                return ready();
+            }
+            if ready() {
+                self.win();
                 return true;
             }
         }
@@ -97,6 +121,11 @@ impl Patience {
         } else {
             self.budget
         })
+    }
+
+    #[inline]
+    fn win(&mut self) {
+        (self.budget, self.skips, self.pause) = (LONGEST, 0, 1);
     }
 
     fn lose(&mut self) {
@@ -134,5 +163,28 @@ mod tests {
             }
         }
         assert!(polls(&mut patience) && polls(&mut patience));
+    }
+
+    #[test]
+    fn a_thread_that_lost_its_core_for_a_turn_stops_yielding_for_a_while() {
+        let (mut patience, mut looks) = (Patience::new(true), 0);
+        // An earlier loss of the core, to a busy machine, does as well as this sleep.
+        while patience.crowded_until.is_none() {
+            patience.win();
+            patience.poll(|| {
+                thread::sleep(TURN);
+                false
+            });
+        }
+        patience.win();
+        let end = patience.crowded_until.unwrap();
+        patience.poll(|| {
+            looks += 1;
+            false
+        });
+        assert!(looks == 1 || Instant::now() >= end);
+        patience.crowded_until = Some(Instant::now());
+        patience.win();
+        assert!(polls(&mut patience));
     }
 }

@@ -57,7 +57,7 @@ impl Lane {
             channel,
             producer,
             bells,
-            patience: Patience::default(),
+            patience: Patience::new(channel.is_remote),
             last: 0,
             staging: None,
             _memory: memory,
