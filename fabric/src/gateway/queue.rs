@@ -1,13 +1,50 @@
 //! The worker's copy of one of the client's queues. It holds the same commands at the same positions.
 
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use margay_control::QueueBells;
 use margay_wire::codec::Malformed;
 use margay_wire::command::Header;
-use margay_wire::queue::{Position, Producer};
+use margay_wire::queue::{Position, Producer, QUEUE_LEN};
 use rustix::event::{PollFd, PollFlags};
 
 use crate::frame::{Frame, QueueId};
-use crate::memory::Mapping;
+use crate::memory::{Mapping, Span};
+
+/// The most queues of all of a node's remote clients. Each is a mapping of the node's, which must
+/// keep some of the 65,530 that Linux allows by default for its threads and its heap.
+const MAX_OPEN: usize = 32_768;
+
+static OPEN: AtomicUsize = AtomicUsize::new(0);
+
+/// A queue's memory, counted against the node's limit.
+pub struct QueueMapping(Mapping);
+
+impl QueueMapping {
+    /// Maps a queue from an offset in a file.
+    pub fn new(file: BorrowedFd<'_>, offset: u64) -> io::Result<Self> {
+        let mapping = Self(Mapping::of(file, offset, QUEUE_LEN)?);
+        match OPEN.fetch_add(1, Ordering::Relaxed) {
+            ..MAX_OPEN => Ok(mapping),
+            _ => Err(io::Error::other(format!(
+                "the node's remote clients have reached its limit of {MAX_OPEN} threads that use CUDA: end some"
+            ))),
+        }
+    }
+
+    /// Where it is.
+    pub fn span(&self) -> Span {
+        self.0.span()
+    }
+}
+
+impl Drop for QueueMapping {
+    fn drop(&mut self) {
+        OPEN.fetch_sub(1, Ordering::Relaxed);
+    }
+}
 
 pub struct Queue {
     producer: Producer,
@@ -22,12 +59,12 @@ pub struct Queue {
     at_last_rest: [Position; 2],
     /// Set by a push, to whether the worker slept through it.
     unrung: Option<bool>,
-    _memory: Mapping,
+    _memory: QueueMapping,
 }
 
 impl Queue {
     /// `producer` must be of a queue in `memory`.
-    pub fn new(producer: Producer, bells: QueueBells, memory: Mapping) -> Self {
+    pub fn new(producer: Producer, bells: QueueBells, memory: QueueMapping) -> Self {
         Self {
             producer,
             bells,

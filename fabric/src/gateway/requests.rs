@@ -12,11 +12,11 @@ use parking_lot::{Mutex, RwLock};
 use rustix::fs::{FallocateFlags, fallocate};
 
 use super::pump::News;
-use super::queue::Queue;
+use super::queue::{Queue, QueueMapping};
 use crate::frame::{Ask, QueueId};
 use crate::link::Grant;
 use crate::mailbox::Postbox;
-use crate::memory::{Mapping, sealed_file};
+use crate::memory::sealed_file;
 use crate::opening::Token;
 use crate::regions::{Regions, window_offset};
 
@@ -130,7 +130,7 @@ impl<'a> Requests<'a> {
             return Err("that queue is already open".into());
         }
         self.erase(address, len)?;
-        let memory = Mapping::of(self.stand_in.as_fd(), window_offset(address), QUEUE_LEN)?;
+        let memory = QueueMapping::new(self.stand_in.as_fd(), window_offset(address))?;
         // SAFETY: the mapping is whole pages of a file that cannot shrink, and the queue keeps it.
         let producer = Producer::new(unsafe { QueueMemory::new(memory.span().start()) });
         let queue = Queue::new(producer, self.control.open_queue(address)?, memory);

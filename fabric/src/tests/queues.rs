@@ -17,20 +17,20 @@ use rustix::event::{PollFd, PollFlags};
 use super::{Dice, wires};
 use crate::frame::Frame;
 use crate::gateway::pump::{GatewayPump, News};
-use crate::gateway::queue::Queue;
+use crate::gateway::queue::{Queue, QueueMapping};
 use crate::line::{Line, Pump};
 use crate::link::{LinkError, Wire, sleep_on};
 use crate::mailbox::mailbox;
-use crate::memory::{Mapping, sealed_file};
+use crate::memory::sealed_file;
 use crate::relay::pump::{Errand, RelayPump};
 
 /// Only a lost wake-up reaches this.
 const STUCK: Duration = Duration::from_secs(60);
 
 /// Two views of a new queue, of which the second is never unmapped.
-fn queue_memory() -> (Mapping, QueueMemory) {
+fn queue_memory() -> (QueueMapping, QueueMemory) {
     let file = sealed_file("queue", QUEUE_LEN as u64).unwrap();
-    let map = || Mapping::of(file.as_fd(), 0, QUEUE_LEN).unwrap();
+    let map = || QueueMapping::new(file.as_fd(), 0).unwrap();
     // SAFETY: the mapping is whole pages, and is leaked.
     let view = unsafe { QueueMemory::new(Box::leak(Box::new(map())).span().start()) };
     (map(), view)
