@@ -10,7 +10,7 @@ use crate::frame::{Frame, MAX_FRAME_LEN};
 use crate::link::{LinkError, SILENCE_LIMIT, Stream, sleep_on};
 
 /// An end that has sent nothing for this long sends a heartbeat.
-const HEARTBEAT: Duration = Duration::from_secs(1);
+pub const HEARTBEAT: Duration = Duration::from_secs(1);
 /// With this much unsent, no more is taken from the queues.
 const CONGESTED: usize = 256 << 10;
 /// Only an end that asks without ever reading can cause this much.

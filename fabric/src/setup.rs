@@ -11,6 +11,7 @@ use rustls::pki_types::ServerName;
 use rustls::{ClientConnection, Connection, ServerConnection};
 
 use crate::keys::{Keys, NODE_DOMAIN, Name, NodeKeys};
+use crate::line::HEARTBEAT;
 use crate::link::{LinkError, SILENCE_LIMIT, Wire, sleep_on};
 
 /// The longest message.
@@ -51,8 +52,8 @@ impl Setup {
         socket.set_nodelay(true)?;
         // Heartbeats stop while a client is paused, and then only the kernel can find a cut.
         sockopt::set_socket_keepalive(&socket, true)?;
-        sockopt::set_tcp_keepidle(&socket, SILENCE_LIMIT / 2)?;
-        sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(1))?;
+        sockopt::set_tcp_keepidle(&socket, HEARTBEAT)?;
+        sockopt::set_tcp_keepintvl(&socket, HEARTBEAT)?;
         let limit = u32::try_from(SILENCE_LIMIT.as_millis()).unwrap_or(u32::MAX);
         sockopt::set_tcp_user_timeout(&socket, limit)?;
         let mut setup = Self {
