@@ -12,6 +12,7 @@ use margay_control::Control;
 use margay_node::{Applicant, Choice, Node, Origin, Tenant, Throttle, Wish, Worker};
 use margay_wire::codec::Message;
 use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags};
 
 use crate::gateway::{self, Exports};
 use crate::keys::{Name, NodeKeys};
@@ -26,6 +27,8 @@ use crate::{DEFAULT_PORT, Transport};
 const MAX_STRANGERS: usize = 256;
 /// How long to wait for descriptors or threads to come free.
 const BACK_OFF: Duration = Duration::from_millis(100);
+/// How long a client's farewell waits for its worker to die.
+const DEATH_LIMIT: Duration = Duration::from_secs(1);
 
 /// Where to listen: `HOST[:PORT]`, or `:PORT` for loopback. Port 0 is any that is free.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -208,6 +211,9 @@ impl Server {
             channel.tuning.bounce(),
             &group.exports,
         );
+        // A dying worker's sockets close before the node can say why it ended it.
+        let mut death = [PollFd::new(&worker, PollFlags::IN)];
+        let _ = link::sleep_on(&mut death, Some(DEATH_LIMIT));
         let reason = worker
             .end_reason()
             .map_or_else(|| error.to_string(), str::to_owned);
@@ -218,7 +224,6 @@ impl Server {
                 worker.id()
             )),
         }
-        drop(worker);
         line.bid_farewell(&reason);
         Ok(())
     }

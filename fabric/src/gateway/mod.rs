@@ -4,6 +4,7 @@ pub mod pump;
 pub mod queue;
 mod requests;
 
+use std::convert::Infallible;
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, mpsc};
@@ -14,7 +15,7 @@ use margay_control::{Bounce, Control};
 use margay_node::Worker;
 use margay_wire::codec::{Message, Reader};
 use margay_wire::handshake::Answer;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use pump::{GatewayPump, News};
 pub use requests::Exports;
 use requests::{Failure, Requests};
@@ -37,6 +38,8 @@ struct Gateway<'a> {
     postbox: Postbox<News>,
     regions: Arc<RwLock<Regions<Grant>>>,
     is_paused: Arc<AtomicBool>,
+    /// What made another thread than the pump end the worker.
+    fault: Mutex<Option<LinkError>>,
 }
 
 /// Serves a client until the link or the worker fails, kills the worker, and returns what failed.
@@ -45,7 +48,7 @@ pub fn serve(
     (worker, control): (&Worker, &Control),
     bounce: Bounce,
     exports: &Exports,
-) -> Result<std::convert::Infallible, LinkError> {
+) -> Result<Infallible, LinkError> {
     let (postbox, mailbox) = mailbox()?;
     let gateway = &Gateway {
         worker,
@@ -54,9 +57,10 @@ pub fn serve(
         postbox,
         regions: Arc::default(),
         is_paused: Arc::default(),
+        fault: Mutex::default(),
     };
     let requests = Requests::new(control, &gateway.postbox, &gateway.regions, exports)?;
-    thread::scope(|scope| {
+    let Err(error): Result<Infallible, _> = thread::scope(|scope| {
         let ((to_control, asks), (to_supervision, orders)) = (mpsc::channel(), mpsc::channel());
         let (servers, is_paused) = ([to_control, to_supervision], &gateway.is_paused);
         let mut pump = GatewayPump::new(line, mailbox, servers, worker.as_fd(), is_paused);
@@ -68,6 +72,10 @@ pub fn serve(
         // Every other thread waits for the worker or for the pump, so this ends them all.
         worker.kill();
         Err(error)
+    });
+    Err(match error {
+        LinkError::WorkerEnded => gateway.fault.lock().take().unwrap_or(error),
+        _ => error,
     })
 }
 
@@ -81,6 +89,12 @@ fn spawn<'scope>(
 }
 
 impl Gateway<'_> {
+    /// Ends the worker, and so the pump.
+    fn fail(&self, fault: LinkError) {
+        self.fault.lock().get_or_insert(fault);
+        self.worker.kill();
+    }
+
     fn answer(&self, asker: Asker, outcome: Result<Vec<u8>, Failure>) {
         let outcome = outcome.map_err(|error| error.to_string());
         self.postbox.post(News::Answer(asker, outcome));
@@ -100,7 +114,7 @@ impl Gateway<'_> {
                 (Some(carrier), Ask::Hello(hello)) => self.greet(scope, &hello, carrier),
                 (Some(_), _) => {
                     let fault = margay_wire::codec::Malformed::Impossible("first request");
-                    return self.postbox.post(News::Fault(fault.into()));
+                    return self.fail(fault.into());
                 }
             };
             self.answer(Asker::Control, outcome);
@@ -134,7 +148,7 @@ impl Gateway<'_> {
         let (regions, is_paused) = (Arc::clone(&self.regions), Arc::clone(&self.is_paused));
         let moves = Moves::new(mover, self.bounce, file.as_fd(), regions, is_paused)?;
         Ok(spawn(scope, "carrier", move || {
-            self.postbox.post(News::Fault(carrier.run(&moves)));
+            self.fail(carrier.run(&moves));
         })?)
     }
 

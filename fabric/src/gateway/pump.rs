@@ -26,8 +26,6 @@ pub enum News {
     Answer(Asker, Result<Vec<u8>, String>),
     Opened(QueueId, Queue),
     Closed(QueueId),
-    /// Bulk data can no longer move.
-    Fault(LinkError),
 }
 
 /// The thread that serves one asker's requests.
@@ -87,7 +85,7 @@ impl<'a> GatewayPump<'a> {
         }
     }
 
-    fn hear(&mut self, news: News) -> Result<(), LinkError> {
+    fn hear(&mut self, news: News) {
         match news {
             News::Answer(asker, outcome) => {
                 let answer = outcome.as_deref().map_err(|reason| reason.as_bytes());
@@ -101,9 +99,7 @@ impl<'a> GatewayPump<'a> {
             }
             News::Opened(id, queue) => drop(self.queues.insert(id, queue)),
             News::Closed(id) => drop(self.queues.remove(&id)),
-            News::Fault(error) => return Err(error),
         }
-        Ok(())
     }
 
     fn receive(&mut self, now: Instant) -> Result<bool, LinkError> {
@@ -153,7 +149,7 @@ impl Pump for GatewayPump<'_> {
     fn step(&mut self) -> Result<bool, LinkError> {
         let now = Instant::now();
         while let Some(news) = self.mailbox.take() {
-            self.hear(news)?;
+            self.hear(news);
         }
         self.report(now, false);
         Ok(self.line.flush(now)? | self.receive(now)?)
@@ -189,7 +185,7 @@ impl Pump for GatewayPump<'_> {
         })?;
         if has_ended {
             self.report(now, true);
-            return Err(LinkError::Failed(margay_control::Error::Closed.to_string()));
+            return Err(LinkError::WorkerEnded);
         }
         Ok(())
     }

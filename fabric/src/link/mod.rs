@@ -42,6 +42,9 @@ pub enum LinkError {
     /// The other end has not been heard for too long.
     #[error("the other end has stopped answering: the link is cut, or that host is frozen")]
     Silent,
+    /// The worker has ended.
+    #[error("the worker has ended")]
+    WorkerEnded,
     /// Anything else, as its cause and cure.
     #[error("{0}")]
     Failed(String),

@@ -33,6 +33,7 @@ fn main() -> ExitCode {
         the_benchmark_prints_each_figure,
         link::access::each_refusal_has_its_cure_and_starts_no_worker,
         link::access::connections_that_say_nothing_keep_nobody_out,
+        link::access::the_operator_sees_the_transport_and_an_evicted_client_is_told,
         link::access::a_node_does_not_listen_without_keys,
         link::faults::a_link_that_closes_mid_copy_fails_the_copy,
         link::faults::a_changed_byte_fails_the_copy,

@@ -11,8 +11,8 @@ use margay_tests::{Dist, Result};
 use margay_wire::codec::{Message, Reader};
 use margay_wire::handshake::Answer;
 
-use super::{Copier, node, options, relay};
-use crate::raw::{PATIENCE, hello};
+use super::{Copier, node, options, relay, relay_with_log};
+use crate::raw::{PATIENCE, RawClient, await_end, hello};
 
 #[track_caller]
 fn assert_refused(options: &RelayOptions, hello: &[u8], cure: &str) {
@@ -117,6 +117,33 @@ pub fn connections_that_say_nothing_keep_nobody_out() -> Result<()> {
             Ok(0) | Err(std::io::ErrorKind::ConnectionReset)
         ));
     }
+    Ok(())
+}
+
+pub fn the_operator_sees_the_transport_and_an_evicted_client_is_told() -> Result<()> {
+    let (node, log) = (node(&[])?, tempfile::NamedTempFile::new().unwrap());
+    let options = options(&node, node.address());
+    let (worker, control) = relay_with_log(&options, log.reopen().unwrap().into());
+    let client = RawClient::of(worker, control);
+    let margay = Dist::find()?.margay();
+    let operate = |words: &[&str]| {
+        let mut command = Command::new(&margay);
+        let output = command
+            .args(words)
+            .arg("--node")
+            .arg(node.socket())
+            .output();
+        String::from_utf8(output.unwrap().stdout).unwrap()
+    };
+    let listing = operate(&["ps"]);
+    assert!(listing.contains("tcp+tls 127.0.0.1:"), "{listing}");
+    operate(&["evict", "default"]);
+    await_end(&client.worker);
+    let said = fs::read_to_string(log.path()).unwrap();
+    assert!(
+        said.contains("the node ended this client") && said.contains("evict"),
+        "{said}"
+    );
     Ok(())
 }
 

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use margay_abi::Stream;
 use margay_control::{Control, Extent, Socket};
@@ -41,8 +41,15 @@ fn options(node: &RemoteNode, address: SocketAddr) -> RelayOptions {
 }
 
 fn relay(options: &RelayOptions) -> (Worker, Control) {
+    relay_with_log(options, Stdio::null())
+}
+
+fn relay_with_log(options: &RelayOptions, log: Stdio) -> (Worker, Control) {
     let mut command = Command::new(Dist::find().unwrap().margay());
-    command.args(options.arguments()).env("MARGAY_LOG", "off");
+    command
+        .args(options.arguments())
+        .env_remove("MARGAY_LOG")
+        .stderr(log);
     let (ours, theirs) = Socket::pair().unwrap();
     (Worker::spawn(command, theirs).unwrap(), Control::new(ours))
 }
