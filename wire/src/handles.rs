@@ -165,7 +165,7 @@ mod tests {
     fn an_id_tells_its_kind_and_maker() {
         let event: Event = Mint::client().next();
         assert!(is_client_made(event) && !is_client_made(Stream(event.0)));
-        assert!(!is_client_made(Mint::worker().next::<Event>()));
+        assert!(!is_client_made(Mint::worker(Site::FIRST).next::<Event>()));
         assert!(!Mint::client().next::<Stream>().is_builtin());
     }
 

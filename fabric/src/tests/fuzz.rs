@@ -129,8 +129,8 @@ fn a_frame_is_taken_only_once_it_is_whole() {
 #[test]
 fn a_frame_holds_no_more_than_a_queue_can() {
     let filler = vec![0; MAX_FRAME_LEN];
-    let makers: [(fn(&[u8]) -> Frame<'_>, _); _] =
-        [(command, MAX_FRAGMENT_LEN), (reply, MAX_REPLY_PART_LEN)];
+    type Maker = fn(&[u8]) -> Frame<'_>;
+    let makers: [(Maker, _); _] = [(command, MAX_FRAGMENT_LEN), (reply, MAX_REPLY_PART_LEN)];
     for (make, limit) in makers {
         let take = |len| Frame::take(&mut &encode([&make(&filler[..len])])[..]).map(drop);
         assert_eq!(
