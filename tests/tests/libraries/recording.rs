@@ -30,20 +30,6 @@ enum Role {
 /// What a function returns if that is no status.
 const RETURNED_VALUE: u64 = 42;
 
-fn forwarded() -> impl Iterator<Item = (&'static Library, &'static Entry)> {
-    let entries = |library: &'static Library| {
-        library
-            .table()
-            .entries
-            .iter()
-            .map(move |entry| (library, entry))
-    };
-    LIBRARIES
-        .iter()
-        .flat_map(entries)
-        .filter(|(_, entry)| entry.service == Service::Forwarded)
-}
-
 /// `len` bytes that differ with `seed`. Integers stay small, since some are sizes.
 fn pattern(element: Element, len: usize, seed: usize) -> &'static [u8] {
     let is_integer = matches!(element, Element::Signed(_) | Element::Unsigned(2..));

@@ -84,6 +84,21 @@ impl Library {
     }
 }
 
+/// Every function that a worker runs, with its library.
+pub fn forwarded() -> impl Iterator<Item = (&'static Library, &'static Entry)> {
+    let entries = |library: &'static Library| {
+        library
+            .table()
+            .entries
+            .iter()
+            .map(move |entry| (library, entry))
+    };
+    LIBRARIES
+        .iter()
+        .flat_map(entries)
+        .filter(|(_, entry)| entry.service == Service::Forwarded)
+}
+
 /// What stands for a name in a request: its 32-bit FNV-1a hash. A table has no two alike.
 pub fn key(name: &str) -> u32 {
     let mix = |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);

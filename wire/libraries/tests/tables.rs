@@ -6,20 +6,6 @@ use std::{env, fs};
 
 use margay_library_table::*;
 
-fn forwarded() -> impl Iterator<Item = (&'static Library, &'static Entry)> {
-    let entries = |library: &'static Library| {
-        library
-            .table()
-            .entries
-            .iter()
-            .map(move |entry| (library, entry))
-    };
-    LIBRARIES
-        .iter()
-        .flat_map(entries)
-        .filter(|(_, entry)| entry.service == Service::Forwarded)
-}
-
 /// What a parameter puts in a request and a reply.
 fn shape(parameter: &Parameter) -> String {
     let element = |element: Element| match element {
@@ -175,4 +161,29 @@ fn attributes_that_may_hold_host_pointers_are_refused() {
         ),
         Err(Trouble::Invalid)
     );
+}
+
+#[test]
+fn no_arguments_make_a_size_panic_or_pass_the_limit() {
+    const EDGES: [i64; 8] = [i64::MIN, -1, 0, 1, 2, 6, i32::MAX as i64, i64::MAX];
+    let arrays = EDGES.map(|edge| [edge.to_le_bytes(); 3]);
+    let mut seed = 1_u32;
+    let mut choose = || {
+        seed = seed.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+        seed as usize >> 29
+    };
+    for (_, entry) in forwarded().flat_map(|function| [function; 16]) {
+        let argument = |parameter: &Parameter| Argument {
+            word: parameter.extend(EDGES[choose()].cast_unsigned()),
+            fields: Fields::default().map(|_| EDGES[choose()]),
+            bytes: arrays[choose()].as_flattened(),
+        };
+        let mut arguments: Vec<_> = entry.parameters.iter().map(argument).collect();
+        for (index, pointer) in entry.pointers() {
+            if let Ok(Place::Host { len, .. }) = pointer.place(entry, index, &arguments) {
+                assert!(len <= MAX_HOST_LEN, "{}", entry.name);
+            }
+        }
+        apply_settings(entry, &mut arguments);
+    }
 }
