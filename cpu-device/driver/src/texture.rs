@@ -14,7 +14,7 @@ use crate::context::Context;
 use crate::device::{TEXTURE_ALIGNMENT, TEXTURE_PITCH_ALIGNMENT, extent};
 use crate::memory::Hold;
 use crate::memory::array::{self, ARRAYS, Array, Element, MIPMAPS, PLANAR, unsupported_format};
-use crate::memory::space::Span;
+use crate::memory::space::{self, Span};
 use crate::registry::Registry;
 
 /// Every texture object.
@@ -171,9 +171,11 @@ impl Backing {
                     len,
                 } = resource.member();
                 let element = Element::new(format, channels)?;
-                let width = len / element.bytes();
-                valid(width <= extent::LINEAR_WIDTH as usize)?;
-                Self::in_memory(element, address, [width, 1], len)
+                valid(len / element.bytes() <= extent::LINEAR_WIDTH as usize)?;
+                // Programs give lengths that run past their allocations, and fetch nothing there.
+                let (start, allocated) = given(space::find(address))?.range();
+                let len = len.min(allocated.saturating_sub(convert(address - start)?));
+                Self::in_memory(element, address, [len / element.bytes(), 1], len)
             }
             ResourceType::PITCH2D => {
                 let PitchedResource {
