@@ -1,6 +1,6 @@
 //! One run of the compiler: from the inputs to the goal.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -14,6 +14,8 @@ use crate::toolchain::Toolchain;
 pub struct Build {
     pub options: Options,
     pub toolchain: Toolchain,
+    /// The flags that give clang respelled copies of files, for the source at hand.
+    pub respelled: RefCell<Vec<String>>,
     scratch: TempDir,
     scratch_files: Cell<u32>,
 }
@@ -23,6 +25,7 @@ impl Build {
         let build = Self {
             scratch: TempDir::with_prefix("margay-cc.").on_file(&std::env::temp_dir())?,
             scratch_files: Cell::new(0),
+            respelled: RefCell::default(),
             toolchain: Toolchain::find(&options)?,
             options,
         };

@@ -8,7 +8,7 @@ use std::process::Command;
 use crate::build::{Build, read, write};
 use crate::error::{Error, OnFile};
 use crate::options::{Goal, Language};
-use crate::{managed, precompiled, relocatable};
+use crate::{dialect, managed, precompiled, relocatable};
 
 /// Beginnings of host flags that make no sense for a GPU, or that would slow its code.
 const HOST_ONLY: [&str; 10] = [
@@ -80,13 +80,39 @@ impl Build {
                 .chain(&self.options.device_flags)
                 .map(String::as_str),
         );
-        let mut command = self.cuda_pass(source, &flags);
-        if target.is_some() {
-            command.args(self.dependency_flags(target));
+        let attempt = |messages: &mut String| {
+            let mut command = self.cuda_pass(source, &flags);
+            if target.is_some() {
+                command.args(self.dependency_flags(target));
+            }
+            let ir = self.ask_for_ir(&mut command);
+            self.toolchain.run_quietly(&mut command, messages)?;
+            read(&ir)
+        };
+        self.respelled.take();
+        let mut messages = String::new();
+        let mut ir = attempt(&mut messages);
+        // If a second attempt fails too, the errors about the user's own text are the clearer.
+        if ir.is_err() && self.respell(&messages)? {
+            let mut warnings = String::new();
+            if let Ok(second) = attempt(&mut warnings) {
+                (ir, messages) = (Ok(second), warnings);
+            }
         }
-        let ir = self.emit_ir(command)?;
+        eprint!("{messages}");
+        let ir = ir?;
         self.tidy_dependencies(self.dependency_file(target))?;
         Ok(relocatable::unify_static_variables(ir))
+    }
+
+    /// Prepares copies of the files whose errors are a matter of dialect, and says if there are any.
+    fn respell(&self, errors: &str) -> Result<bool, Error> {
+        let mut flags = self.respelled.borrow_mut();
+        for (file, text) in dialect::respell(errors) {
+            let mapping = format!("{file};{}", self.stash("cu", text)?.display());
+            flags.extend(["-Xclang", "-remap-file", "-Xclang", &mapping].map(String::from));
+        }
+        Ok(!flags.is_empty())
     }
 
     /// Optimises device IR and turns it into PTX.
@@ -141,10 +167,17 @@ impl Build {
     }
 
     fn emit_ir(&self, mut command: Command) -> Result<String, Error> {
+        let ir = self.ask_for_ir(&mut command);
+        self.toolchain.run(&mut command)?;
+        read(&ir)
+    }
+
+    /// Has a pass write its IR, and says where.
+    fn ask_for_ir(&self, command: &mut Command) -> PathBuf {
         let ir = self.scratch_file("ll");
         command.args(["-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes", "-o"]);
-        self.toolchain.run(command.arg(&ir))?;
-        read(&ir)
+        command.arg(&ir);
+        ir
     }
 
     /// Tells this compilation of `source` from all others in a program, the same in both passes.
@@ -182,6 +215,7 @@ impl Build {
         };
         command.arg(format!("-cuid={:x}", self.unit_id(source)));
         command.args(&options.include_flags);
+        command.args(&*self.respelled.borrow());
         command.args(["-x", "cuda"]).arg(source);
         command
     }

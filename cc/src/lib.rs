@@ -7,6 +7,7 @@
 
 mod build;
 mod compile;
+mod dialect;
 mod error;
 mod flags;
 mod link;

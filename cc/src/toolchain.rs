@@ -1,8 +1,9 @@
 //! Where the compilers, NVIDIA's headers and Margay's libraries are.
 
 use std::env;
+use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, ExitStatus, Stdio};
 
 use crate::error::{Error, OnFile};
 use crate::options::{Language, Options};
@@ -84,11 +85,29 @@ impl Toolchain {
 
     /// Runs a tool, whose own messages go to the user.
     pub fn run(&self, command: &mut Command) -> Result<(), Error> {
+        self.run_by(command, Command::status)
+    }
+
+    /// Runs clang, and keeps its messages.
+    pub fn run_quietly(&self, command: &mut Command, messages: &mut String) -> Result<(), Error> {
+        command.args(io::stderr().is_terminal().then_some("-fcolor-diagnostics"));
+        self.run_by(command, |command| {
+            let output = command.stdout(Stdio::inherit()).output()?;
+            *messages = String::from_utf8_lossy(&output.stderr).into_owned();
+            Ok(output.status)
+        })
+    }
+
+    fn run_by(
+        &self,
+        command: &mut Command,
+        run: impl FnOnce(&mut Command) -> io::Result<ExitStatus>,
+    ) -> Result<(), Error> {
         if self.verbose {
             eprintln!("#$ {command:?}");
         }
         let program = command.get_program().to_string_lossy().into_owned();
-        match command.status() {
+        match run(command) {
             Ok(status) if status.success() => Ok(()),
             Ok(status) => Err(Error::ToolFailed { program, status }),
             Err(cause) => Err(Error::ToolMissing { program, cause }),
