@@ -1,6 +1,7 @@
 //! Executable code: what the compiler makes of a function, and what the interpreter runs.
 
 use crate::exec::{Context, Exchange, Outcome};
+use crate::tight::{Loop, Primitive};
 use crate::types::{Class, Type};
 
 /// Names a register: one of the function's values until registers are allocated, and from then on
@@ -11,7 +12,29 @@ pub type Slot = u32;
 pub type Target = u32;
 
 /// Does an op's work for the active lanes. Outputs may share registers with inputs.
-pub type Action = Box<dyn Fn(&mut Context<'_>, &Op) -> Outcome + Send + Sync>;
+pub struct Action {
+    pub run: Box<Work>,
+    pub primitive: Option<Primitive>,
+}
+
+type Work = dyn Fn(&mut Context<'_>, &Op) -> Outcome + Send + Sync;
+
+impl Action {
+    pub fn new(run: impl Fn(&mut Context<'_>, &Op) -> Outcome + Send + Sync + 'static) -> Self {
+        Self {
+            run: Box::new(run),
+            primitive: None,
+        }
+    }
+
+    /// Notes that it is a primitive, and so can be part of a tight loop.
+    pub fn is(self, primitive: impl Into<Option<Primitive>>) -> Self {
+        Self {
+            primitive: primitive.into(),
+            ..self
+        }
+    }
+}
 
 /// Finishes a warp-wide op for the active lanes, given what all who take part have offered.
 pub type Collective = Box<dyn Fn(&Context<'_>, &Op, &Exchange) + Send + Sync>;
@@ -30,6 +53,8 @@ pub struct Op {
     pub output_bit: u64,
     pub line: u32,
     pub role: Role,
+    /// The tight loop that starts here.
+    pub tight: Option<Box<Loop>>,
 }
 
 /// What the compiler needs to know of an action.
@@ -123,6 +148,7 @@ impl Op {
             output_bit: 0,
             line,
             role: Role::Plain,
+            tight: None,
         }
     }
 

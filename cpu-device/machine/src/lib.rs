@@ -17,6 +17,7 @@ mod softfloat;
 mod standalone;
 mod syntax;
 pub mod texture;
+mod tight;
 mod types;
 
 pub use environment::{Environment, Region};

@@ -12,7 +12,7 @@ use crate::error::Checked;
 use crate::limits::{MAX_INSTRUCTIONS, MAX_LIVE_VALUES, MAX_LOCAL_BYTES, MAX_PARAMETER_BYTES};
 use crate::syntax::{self, Declaration, Statement};
 use crate::types::{Class, Space, Type, index, low};
-use crate::{Parameter, Simd};
+use crate::{Parameter, Simd, tight};
 
 /// The least stack that a call takes, as for a return address, so that all recursion ends.
 const MIN_FRAME_BYTES: u32 = 16;
@@ -163,6 +163,7 @@ pub fn build<'a>(
         let message = format!("more than {MAX_LIVE_VALUES} constants and live values");
         return Err(Limit.at(function.line, message));
     }
+    tight::annotate(&mut ops, &allocation.registers, &allocation.presets, simd);
     let (call_presets, launch_presets) = allocation
         .presets
         .into_iter()
@@ -170,7 +171,6 @@ pub fn build<'a>(
     let code = Function {
         ops,
         registers: allocation.registers,
-
         launch_presets,
         call_presets,
         signature,

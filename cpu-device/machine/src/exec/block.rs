@@ -6,6 +6,7 @@ use super::gang::{Commons, Gang, Halt, Turn};
 use super::grid::Grid;
 use super::mask::LANES;
 use super::memory::Recent;
+use crate::tight::Workspace;
 use crate::types::{index, low};
 
 #[derive(Default)]
@@ -49,10 +50,16 @@ impl Block {
 
     /// Runs until all threads have exited, which it reports, or until some yield.
     #[inline]
-    pub fn run(&mut self, grid: &Grid<'_>, recent: &mut Recent) -> Halt<bool> {
+    pub fn run(
+        &mut self,
+        grid: &Grid<'_>,
+        recent: &mut Recent,
+        workspace: &Workspace,
+    ) -> Halt<bool> {
         let mut commons = Commons {
             grid,
             recent,
+            workspace,
             shared: &mut self.shared,
             barriers: &mut self.barriers,
         };

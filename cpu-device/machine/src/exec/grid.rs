@@ -15,7 +15,7 @@ use super::pool;
 use crate::code::Function;
 use crate::compile::Entry;
 use crate::limits::{self, MAX_LOCAL_BYTES};
-use crate::{Environment, Kernel, Launch, LaunchError, Module, Region};
+use crate::{Environment, Kernel, Launch, LaunchError, Module, Region, tight};
 
 /// A grid of this many threads is worth waking other cores for at once.
 const LARGE_GRID_THREADS: u64 = 1 << 16;
@@ -178,6 +178,7 @@ impl<'a> Grid<'a> {
 struct Worker {
     blocks: Vec<Block>,
     recent: Recent,
+    loops: tight::Workspace,
 }
 
 impl Worker {
@@ -208,7 +209,7 @@ impl Worker {
             between_rounds();
             stalled += 1;
             for position in (0..resident).rev() {
-                if self.blocks[position].run(grid, &mut self.recent)? {
+                if self.blocks[position].run(grid, &mut self.recent, &self.loops)? {
                     (resident, stalled) = (resident - 1, 0);
                     if position != resident {
                         self.blocks.swap(position, resident);

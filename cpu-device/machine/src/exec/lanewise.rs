@@ -8,6 +8,7 @@ use super::simd::{Host, Simd, Vectorized};
 use super::{Context, Outcome, Trap};
 use crate::FaultKind;
 use crate::code::{Action, Op};
+use crate::tight::Primitive;
 use crate::types::{Class, low};
 
 /// A function that may be called for any lane, active or not, from any thread.
@@ -284,6 +285,7 @@ impl Simd {
             Class::Wide => self.compile(Select::<u64>(PhantomData)),
             _ => self.compile(Select::<u32>(PhantomData)),
         }
+        .is(Primitive::Select(u32::MAX))
     }
 
     pub(crate) fn copy(self, class: Class) -> Action {
@@ -292,12 +294,13 @@ impl Simd {
             Class::Wide => self.affine(|a: u64, (), ()| a, |[a, ..]| Some(a)),
             Class::Predicate => logic(|a, _| a),
         }
+        .is(Primitive::Copy)
     }
 }
 
 /// An action on one or two predicates.
 pub fn logic(function: impl Fn(Mask, Mask) -> Mask + Pure) -> Action {
-    Box::new(move |cx, op| {
+    Action::new(move |cx, op| {
         let [output, a, b, _] = cx.head(op);
         output.merge_truth(cx.active.mask, function(a.truth.get(), b.truth.get()));
         Ok(())
@@ -319,7 +322,7 @@ pub fn scalar(function: impl Fn([u64; 4]) -> u64 + Send + Sync + 'static) -> Act
             output.put(lane, function(cx.inputs(op, lane)));
         }
     }
-    Box::new(move |cx, op| {
+    Action::new(move |cx, op| {
         run(cx, op, &function);
         Ok(())
     })
@@ -331,7 +334,7 @@ where
     F: Fn(&mut Context<'_>, usize, [u64; 5]) -> Result<u64, (FaultKind, Option<u64>)>,
     F: Send + Sync + 'static,
 {
-    Box::new(move |cx, op| {
+    Action::new(move |cx, op| {
         for lane in cx.active.mask.lanes() {
             let inputs = cx.inputs(op, lane);
             let result = function(cx, lane, inputs).map_err(|fault| Trap::new(lane, fault))?;

@@ -38,6 +38,19 @@ pub fn set_bits(mut word: u32) -> impl Iterator<Item = usize> {
     })
 }
 
+/// The values of a chunk's lanes.
+pub type Lanes<T = u32> = [T; CHUNK];
+
+/// A chunk of values by their lane. Unlike `array::from_fn`, this is sure to be inlined.
+#[inline(always)]
+pub fn each<T: Copy + Default>(value: impl Fn(usize) -> T) -> Lanes<T> {
+    let mut lanes = [T::default(); CHUNK];
+    for (lane, place) in lanes.iter_mut().enumerate() {
+        *place = value(lane);
+    }
+    lanes
+}
+
 impl Mask {
     pub const NONE: Self = Self([0; 4]);
     pub const ALL: Self = Self([u64::MAX; 4]);

@@ -103,7 +103,7 @@ impl Memory<'_> {
             }),
             (Space::Global, _) => {
                 let recent = &self.recent.regions;
-                let mut known = recent.iter().take(self.recent.known);
+                let mut known = recent[..self.recent.known.min(recent.len())].iter();
                 let region = match known.find(|region| covers(region, address, len)) {
                     Some(&region) => region,
                     None => self.look_up(address, len)?,

@@ -1,8 +1,8 @@
 //! Compiles the loops over lanes once for each set of vector instructions.
 
 use super::footprint::Footprint;
-use super::mask::{Active, CHUNK};
-use super::register::Register;
+use super::mask::{Active, CHUNK, Lanes, each};
+use super::register::{Lane, Register};
 use super::{Context, Outcome};
 use crate::code::{Action, Op};
 
@@ -45,11 +45,25 @@ impl Simd {
             Level::Avx2 | Level::Avx512 => unsafe { x86::avx2(work) },
         }
     }
+
+    pub(crate) fn run(self, job: impl Job) {
+        match self.0 {
+            Level::Baseline => job.run::<Portable>(),
+            // SAFETY: as above.
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 | Level::Avx512 => unsafe { x86::run(job) },
+        }
+    }
+}
+
+/// Like [`Vectorized`], for work that is not one op's.
+pub trait Job {
+    fn run<H: Host>(self);
 }
 
 /// Compiles work that gains nothing from vectors just once.
 pub fn portable(work: impl Vectorized) -> Action {
-    Box::new(move |cx, op| work.run::<Portable>(cx, op))
+    Action::new(move |cx, op| work.run::<Portable>(cx, op))
 }
 
 /// An action whose code is compiled for each set. `run`, and all that it needs to be fast, must be
@@ -68,6 +82,9 @@ pub trait Host {
 
     /// One bit for each lane that is negative.
     fn signs(lanes: [i32; CHUNK]) -> u8;
+
+    /// `chosen` in the lanes where `choice` is all ones, and `other` where it is zero.
+    fn choose(choice: Lanes<i32>, chosen: Lanes, other: Lanes) -> Lanes;
 
     /// The values of half-precision floats.
     fn widen_halves(halves: [u16; CHUNK]) -> [f32; CHUNK];
@@ -92,6 +109,23 @@ pub fn widen_half(half: u32) -> f32 {
     f32::from_bits(scaled | special | (half & 0x8000) << 16)
 }
 
+/// The same as `value as i32`, which compilers do not vectorize.
+#[inline(always)]
+pub fn truncate(value: f32) -> i32 {
+    const LIMIT: f32 = (1u32 << 31) as f32;
+    let fitting = if value.abs() < LIMIT { value } else { 0.0 };
+    // SAFETY: it is a number within the range of the result.
+    let whole = unsafe { fitting.to_int_unchecked::<i32>() };
+    let above = if value >= LIMIT { i32::MAX } else { 0 };
+    whole | above | if value <= -LIMIT { i32::MIN } else { 0 }
+}
+
+/// Lets a closure be marked `#[inline(always)]`, which only one that is an argument can be.
+#[inline(always)]
+pub fn inlined<F>(function: F) -> F {
+    function
+}
+
 /// Any host.
 pub struct Portable;
 
@@ -102,6 +136,11 @@ impl Host for Portable {
     #[inline(always)]
     fn signs(lanes: [i32; CHUNK]) -> u8 {
         (0..CHUNK).fold(0, |bits, lane| bits | u8::from(lanes[lane] < 0) << lane)
+    }
+
+    #[inline(always)]
+    fn choose(choice: Lanes<i32>, chosen: Lanes, other: Lanes) -> Lanes {
+        each(|lane| chosen[lane].blend(other[lane], choice[lane]))
     }
 
     #[inline(always)]
@@ -121,11 +160,13 @@ impl Host for Portable {
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::is_x86_feature_detected as has;
-    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch, _mm256_cvtph_ps, _mm256_movemask_ps};
+    use std::arch::x86_64::{
+        _MM_HINT_T0, _mm_prefetch, _mm256_blendv_ps, _mm256_cvtph_ps, _mm256_movemask_ps,
+    };
 
     use bytemuck::cast;
 
-    use super::{Action, Active, CHUNK, Footprint, Host, Level, Register, Vectorized};
+    use super::{Action, Active, CHUNK, Footprint, Host, Job, Lanes, Level, Register, Vectorized};
 
     pub fn levels() -> impl Iterator<Item = Level> {
         let scalar = has!("bmi1") && has!("bmi2") && has!("lzcnt") && has!("popcnt");
@@ -138,15 +179,20 @@ mod x86 {
 
     #[target_feature(enable = "avx2,fma,f16c,bmi1,bmi2,lzcnt,popcnt")]
     pub fn avx2(work: impl Vectorized) -> Action {
-        Box::new(move |cx, op| work.run::<Avx2>(cx, op))
+        Action::new(move |cx, op| work.run::<Avx2>(cx, op))
     }
 
     #[target_feature(enable = "avx512f,avx512vl,avx512dq,bmi1,bmi2,lzcnt,popcnt")]
     pub fn avx512(work: impl Vectorized) -> Action {
-        Box::new(move |cx, op| work.run::<Avx2>(cx, op))
+        Action::new(move |cx, op| work.run::<Avx2>(cx, op))
     }
 
-    /// Named only by the two functions above, so its methods run only where AVX2 and F16C exist.
+    #[target_feature(enable = "avx2,fma,f16c,bmi1,bmi2,lzcnt,popcnt")]
+    pub fn run(job: impl Job) {
+        job.run::<Avx2>();
+    }
+
+    /// Named only by the functions above, so its methods run only where AVX2 and F16C exist.
     struct Avx2;
 
     impl Host for Avx2 {
@@ -154,6 +200,12 @@ mod x86 {
         fn signs(lanes: [i32; CHUNK]) -> u8 {
             // SAFETY: see the type.
             unsafe { _mm256_movemask_ps(cast(lanes)) }.to_le_bytes()[0]
+        }
+
+        #[inline(always)]
+        fn choose(choice: Lanes<i32>, chosen: Lanes, other: Lanes) -> Lanes {
+            // SAFETY: see the type.
+            cast(unsafe { _mm256_blendv_ps(cast(other), cast(chosen), cast(choice)) })
         }
 
         #[inline(always)]

@@ -8,6 +8,7 @@ use crate::compile::Decoder;
 use crate::error::Checked;
 use crate::exec::lanewise::{logic, scalar};
 use crate::exec::register::Linear;
+use crate::tight::Primitive;
 use crate::types::Type::{self, *};
 use crate::types::{Class, low};
 
@@ -20,7 +21,7 @@ fn clear_bits(value: Linear) -> u64 {
 
 /// `and`, `or` or `xor`, by its name.
 pub fn combine(simd: Simd, name: &str, ty: Type) -> Action {
-    match (name, ty) {
+    let action = match (name, ty) {
         ("and", Pred) => logic(|a, b| a & b),
         ("or", Pred) => logic(|a, b| a | b),
         (_, Pred) => logic(|a, b| a ^ b),
@@ -40,7 +41,12 @@ pub fn combine(simd: Simd, name: &str, ty: Type) -> Action {
             (below(a, b) || within(a, b) || within(b, a)).then(|| a.plus(b))
         }),
         _ => wrapping!(simd, ty, |a, b| a ^ b, |_| None),
-    }
+    };
+    action.is(match name {
+        "and" => Primitive::And,
+        "or" => Primitive::Or,
+        _ => Primitive::Xor,
+    })
 }
 
 /// `and`, `or`, `xor` and `not`.
@@ -95,14 +101,17 @@ pub fn shift_left(simd: Simd, ty: Type) -> Action {
         Class::Wide => simd.affine(|a: u64, b: u32, ()| a.unbounded_shl(b), rule),
         _ => simd.affine(|a: u32, b: u32, ()| a.unbounded_shl(b), rule),
     }
+    .is(Primitive::ShiftLeft)
 }
 
 pub fn shift_right(simd: Simd, ty: Type) -> Action {
     match (ty.class(), ty.is_signed()) {
         (Class::Wide, true) => simd.binary(|a: i64, b: u32| a >> b.min(63)),
         (Class::Wide, false) => simd.binary(u64::unbounded_shr),
-        (_, true) => simd.binary(|a: i32, b: u32| a >> b.min(31)),
-        (_, false) => simd.binary(u32::unbounded_shr),
+        (_, true) => simd
+            .binary(|a: i32, b: u32| a >> b.min(31))
+            .is(Primitive::ShiftRightSigned),
+        (_, false) => simd.binary(u32::unbounded_shr).is(Primitive::ShiftRight),
     }
 }
 
@@ -199,6 +208,10 @@ pub fn extract(d: &mut Decoder<'_, '_>) -> Checked {
     let action = match ty {
         U32 => d.simd.ternary(|a: u32, start: u32, len: u32| {
             a.unbounded_shr(start & 0xff) & !u32::MAX.unbounded_shl(len & 0xff)
+        }),
+        S32 => d.simd.ternary(|a: i32, start: u32, len: u32| {
+            let spare = 32 - (len & 0xff).min(32);
+            (a >> (start & 0xff).min(31)).unbounded_shl(spare) >> spare.min(31)
         }),
         _ => scalar(move |[a, start, len, _]| {
             let (a, start, len) = (ty.extend(a), low(start & 0xff), len & 0xff);

@@ -9,6 +9,7 @@ use crate::code::{Action, Slot};
 use crate::compile::Decoder;
 use crate::error::Checked;
 use crate::exec::lanewise::{Relation, logic};
+use crate::tight::{Primitive, Test};
 use crate::types::Class;
 use crate::types::Type::{self, *};
 
@@ -95,6 +96,19 @@ impl Comparison {
         }
     }
 
+    fn primitive(self, ty: Type) -> Option<Primitive> {
+        let test = match (self.basic, ty.is_float()) {
+            (Basic::Equal, true) => Test::FloatEqual,
+            (Basic::Less, true) => Test::FloatLess,
+            (Basic::LessOrEqual, true) => Test::FloatLessOrEqual,
+            (Basic::Equal, false) => Test::Equal,
+            (Basic::Less, false) if ty.is_signed() => Test::LessSigned,
+            (Basic::Less, false) => Test::Less,
+            _ => return None,
+        };
+        Some(Primitive::Compare(test, !self.negated))
+    }
+
     fn apply(self, d: &mut Decoder<'_, '_>, ty: Type, inputs: [Slot; 2]) -> Slot {
         let is_half = ty.is_float() && ty != F32 && ty != F64;
         let mut inputs = inputs.map(|input| match is_half {
@@ -104,8 +118,9 @@ impl Comparison {
         if self.swapped {
             inputs.reverse();
         }
+        let ty = if is_half { F32 } else { ty };
         d.apply(
-            self.action(d.simd, if is_half { F32 } else { ty }),
+            self.action(d.simd, ty).is(self.primitive(ty)),
             Pred,
             &inputs,
         )

@@ -8,7 +8,7 @@ use crate::code::{Action, Slot};
 use crate::compile::Decoder;
 use crate::error::Checked;
 use crate::exec::lanewise::scalar;
-use crate::exec::simd::widen_half;
+use crate::exec::simd::{truncate, widen_half};
 use crate::softfloat::{Number, Rounding};
 use crate::syntax::Operand;
 use crate::types::Type::{self, *};
@@ -233,7 +233,7 @@ fn to_integer(d: &mut Decoder<'_, '_>, input: Slot, from: Type, to: Type) -> Che
         0
     };
     let action = match (from, to) {
-        (F32, S32) => d.simd.unary(|a: f32| a as i32),
+        (F32, S32) => d.simd.unary(truncate),
         (F32, U32) => d.simd.unary(|a: f32| a as u32),
         (F64, S32) => d
             .simd

@@ -7,6 +7,7 @@ use super::FLOATS;
 use super::float::{each, flush, format, native, operands};
 use crate::compile::Decoder;
 use crate::error::Checked;
+use crate::exec::register::Lane;
 use crate::types::Type::{F32, F64};
 
 #[inline(always)]
@@ -48,11 +49,8 @@ fn exp2(x: f32) -> f32 {
 /// The logarithm to base two, without a branch or a call.
 #[inline(always)]
 fn log2(x: f32) -> f32 {
-    let (normal, bias) = if x < f32::MIN_POSITIVE {
-        (x * (1 << 23) as f32, 23)
-    } else {
-        (x, 0)
-    };
+    let subnormal = -i32::from(x < f32::MIN_POSITIVE);
+    let (normal, bias) = ((x * (1 << 23) as f32).blend(x, subnormal), 23 & subnormal);
     // Splits into a power of two and a factor between 1/sqrt(2) and sqrt(2).
     let exponent = normal
         .to_bits()
@@ -68,16 +66,9 @@ fn log2(x: f32) -> f32 {
     let s = (factor - 1.0) / (factor + 1.0);
     let series = polynomial(s * s, [1.0 / 9.0, 1.0 / 7.0, 1.0 / 5.0, 1.0 / 3.0, 1.0]);
     let finite = (s * series).mul_add(2.0 * LOG2_E, (exponent - bias) as f32);
-    let special = if x == 0.0 {
-        f32::NEG_INFINITY
-    } else {
-        x.sqrt()
-    };
-    if (x > 0.0) & (x < f32::INFINITY) {
-        finite
-    } else {
-        special
-    }
+    let special = f32::NAN.blend(x, -i32::from(x < 0.0));
+    let special = f32::NEG_INFINITY.blend(special, -i32::from(x == 0.0));
+    finite.blend(special, -i32::from(x > 0.0) & -i32::from(x < f32::INFINITY))
 }
 
 /// `rsqrt`, `sin`, `cos`, `lg2`, `ex2` and `tanh`.

@@ -1,14 +1,15 @@
-//! Floating-point arithmetic. The host does single and double precision rounded to nearest, and
-//! [`crate::softfloat`] does the rest.
+//! Floating-point arithmetic. The host does single and double precision rounded to nearest,
+//! [`directed`] builds the other roundings on that, and [`crate::softfloat`] does the rest.
 
-use super::FLOATS;
 use super::bits::combine;
+use super::{FLOATS, directed};
 use crate::Simd;
 use crate::code::{Action, Slot};
 use crate::compile::Decoder;
 use crate::error::Checked;
-use crate::exec::lanewise::scalar;
+use crate::exec::lanewise::{Pure, scalar};
 use crate::softfloat::{self, Format, Number, Rounding};
+use crate::tight::Primitive;
 use crate::types::Type::{self, *};
 
 /// An action on operands of the host's type for `f32` or `f64`.
@@ -91,17 +92,21 @@ pub fn conclude(d: &mut Decoder<'_, '_>, flushes: bool, ty: Type, value: Slot) -
 
 fn in_hardware(simd: Simd, name: &str, ty: Type) -> Action {
     match name {
-        "add" => native!(simd, ty, binary, |a, b| a + b),
-        "sub" => native!(simd, ty, binary, |a, b| a - b),
-        "mul" => native!(simd, ty, binary, |a, b| a * b),
-        "div" => native!(simd, ty, binary, |a, b| a / b),
+        "add" => native!(simd, ty, binary, |a, b| a + b).is(Primitive::FloatAdd),
+        "sub" => native!(simd, ty, binary, |a, b| a - b).is(Primitive::FloatSubtract),
+        "mul" => native!(simd, ty, binary, |a, b| a * b).is(Primitive::FloatMultiply),
+        "div" => native!(simd, ty, binary, |a, b| a / b).is(Primitive::FloatDivide),
         "rcp" => native!(simd, ty, unary, |a| 1.0 / a),
         "sqrt" => native!(simd, ty, unary, |a| a.sqrt()),
-        _ => native!(simd, ty, ternary, |a, b, c| a.mul_add(b, c)),
+        _ => native!(simd, ty, ternary, |a, b, c| a.mul_add(b, c)).is(Primitive::FloatMultiplyAdd),
     }
 }
 
-fn in_software(name: &str, ty: Type, rounding: Rounding) -> Action {
+pub fn in_software(
+    name: &str,
+    ty: Type,
+    rounding: Rounding,
+) -> impl Fn([u64; 4]) -> u64 + Pure + use<> {
     let exact: fn([Number; 3], Rounding) -> Number = match name {
         "add" => |[a, b, _], rounding| a.plus(b, rounding),
         "sub" => |[a, b, _], rounding| a.plus(b.negated(), rounding),
@@ -112,12 +117,12 @@ fn in_software(name: &str, ty: Type, rounding: Rounding) -> Action {
         _ => |[a, b, c], rounding| a.times(b).plus(c, rounding),
     };
     let format = format(ty);
-    each(ty, move |[a, b, c, _]| {
+    move |[a, b, c, _]| {
         format.encode(
             exact([a, b, c].map(|bits| format.decode(bits)), rounding),
             rounding,
         )
-    })
+    }
 }
 
 /// `add`, `sub`, `mul`, `div`, `fma`, `mad`, `rcp` and `sqrt`.
@@ -140,7 +145,11 @@ pub fn arithmetic(d: &mut Decoder<'_, '_>) -> Checked {
     let inputs = operands(d, flushes, ty, count)?;
     let action = match (ty, rounding) {
         (F32 | F64, Rounding::Nearest) => in_hardware(d.simd, name, ty),
-        _ => in_software(name, ty, rounding),
+        _ => {
+            let software = in_software(name, ty, rounding);
+            let assisted = directed::action(d.simd, name, (ty, rounding), software);
+            assisted.unwrap_or_else(|| each(ty, software))
+        }
     };
     let result = d.apply(action, ty, &inputs);
     conclude(d, flushes, ty, result)

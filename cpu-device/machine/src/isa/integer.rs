@@ -9,6 +9,7 @@ use crate::compile::Decoder;
 use crate::error::Checked;
 use crate::exec::lanewise::scalar;
 use crate::exec::register::Linear;
+use crate::tight::Primitive;
 use crate::types::Type::{self, *};
 use crate::types::{Class, low};
 
@@ -59,12 +60,14 @@ pub fn add(simd: Simd, ty: Type) -> Action {
     wrapping!(simd, ty, |a, b| a.wrapping_add(b), |[a, b, _]| Some(
         a.plus(b)
     ))
+    .is(Primitive::Add)
 }
 
 fn subtract(simd: Simd, ty: Type) -> Action {
     wrapping!(simd, ty, |a, b| a.wrapping_sub(b), |[a, b, _]| Some(
         a.plus(b.scaled(u64::MAX))
     ))
+    .is(Primitive::Subtract)
 }
 
 /// Operands 1 and 2, with all 32 bits of a 16-bit one made meaningful.
@@ -139,13 +142,16 @@ fn high_product(simd: Simd, ty: Type) -> Action {
 pub fn product(d: &mut Decoder<'_, '_>) -> Checked {
     let (part, ty) = (d.one_of(&["lo", "hi", "wide"])?, d.ty(INTEGERS)?);
     let simd = d.simd;
-    let low_product =
-        |ty: Type| wrapping!(simd, ty, |a, b| a.wrapping_mul(b), |[a, b, _]| a.times(b));
+    let low_product = |ty: Type| {
+        wrapping!(simd, ty, |a, b| a.wrapping_mul(b), |[a, b, _]| a.times(b))
+            .is(Primitive::Multiply)
+    };
     if d.opcode() == "mad" && part == "lo" && ty.bits() <= 32 && !d.has("cc") {
         let inputs = d.inputs([ty; 3])?;
         let mad = |a: u32, b: u32, c: u32| a.wrapping_mul(b).wrapping_add(c);
         return d.compute(
-            simd.affine(mad, |[a, b, c]| Some(a.times(b)?.plus(c))),
+            simd.affine(mad, |[a, b, c]| Some(a.times(b)?.plus(c)))
+                .is(Primitive::MultiplyAdd),
             ty,
             &inputs,
         );

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use super::synchronize::order;
-use crate::code::Preset;
+use crate::code::{Action, Preset};
 use crate::compile::Decoder;
 use crate::error::Checked;
 use crate::exec::access;
@@ -134,7 +134,7 @@ pub fn test_space(d: &mut Decoder<'_, '_>) -> Checked {
     let (space, inputs) = (named_space(d)?, d.inputs([U64])?);
     if space == Space::Const {
         return d.compute(
-            Box::new(|cx, op| {
+            Action::new(|cx, op| {
                 let ([output, address, ..], module) = (cx.head(op), cx.memory.grid.module);
                 let truth = cx
                     .active

@@ -6,7 +6,7 @@
 use super::float::format;
 use super::integer::{saturate, value};
 use super::wmma::{align_warp, shape, whole_warps};
-use crate::code::{Op, Slot};
+use crate::code::{Action, Op, Slot};
 use crate::compile::Decoder;
 use crate::error::Checked;
 use crate::exec::mask::WARP;
@@ -163,7 +163,7 @@ pub fn multiply(d: &mut Decoder<'_, '_>) -> Checked {
         Ok(())
     };
     d.compute_vector(
-        Box::new(action),
+        Action::new(action),
         result.register_type(),
         result.registers(),
         &inputs,
@@ -209,5 +209,5 @@ pub fn load(d: &mut Decoder<'_, '_>) -> Checked {
         }
         Ok(())
     };
-    d.compute_vector(Box::new(action), B32, count, &[address])
+    d.compute_vector(Action::new(action), B32, count, &[address])
 }

@@ -8,6 +8,7 @@ mod atomic;
 mod bits;
 mod compare;
 mod convert;
+mod directed;
 mod elementary;
 mod float;
 mod integer;

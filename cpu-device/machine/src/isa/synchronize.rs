@@ -3,7 +3,7 @@
 use std::sync::atomic::{self, Ordering};
 
 use super::memory::scope_is_wide;
-use crate::code::{Barrier, Kind, Slot};
+use crate::code::{Action, Barrier, Kind, Slot};
 use crate::compile::Decoder;
 use crate::error::Checked;
 use crate::types::Type::{B32, Pred, U32};
@@ -64,7 +64,7 @@ pub fn order(d: &mut Decoder<'_, '_>, ordering: Ordering) {
         atomic::fence(ordering);
         Ok(())
     };
-    d.perform(Box::new(fence), &[]);
+    d.perform(Action::new(fence), &[]);
 }
 
 /// `membar` and `fence`.

@@ -61,8 +61,8 @@ impl Builtin {
             Self::AssertFail => {
                 // Every thread that is here reports before the kernel ends.
                 let report = effect(report_assertion);
-                Box::new(move |cx, op| {
-                    report(cx, op)?;
+                Action::new(move |cx, op| {
+                    (report.run)(cx, op)?;
                     Err(Trap::new(cx.active.first, (FaultKind::Assert, None)))
                 })
             }
@@ -95,7 +95,7 @@ fn report_assertion(
 /// `trap` and `brkpt`.
 pub fn trap(d: &mut Decoder<'_, '_>) -> Checked {
     d.perform(
-        Box::new(|cx, _| Err(Trap::new(cx.active.first, (FaultKind::Trap, None)))),
+        Action::new(|cx, _| Err(Trap::new(cx.active.first, (FaultKind::Trap, None)))),
         &[],
     );
     Ok(())
@@ -105,7 +105,7 @@ pub fn trap(d: &mut Decoder<'_, '_>) -> Checked {
 pub fn sleep(d: &mut Decoder<'_, '_>) -> Checked {
     let ty = d.ty(&[U32])?;
     d.input(0, ty)?;
-    d.perform(Box::new(|_, _| Ok(())), &[]);
+    d.perform(Action::new(|_, _| Ok(())), &[]);
     d.mark_polling();
     Ok(())
 }

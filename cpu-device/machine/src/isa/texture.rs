@@ -2,13 +2,16 @@
 
 use super::memory::{skip_cache_hints, vector_length};
 use crate::FaultKind;
-use crate::code::{Kind, Op, Slot};
+use crate::code::{Action, Kind, Op, Slot};
 use crate::compile::Decoder;
 use crate::error::Checked;
 use crate::exec::lanewise::effect;
+use crate::exec::mask::{Mask, set_bits};
+use crate::exec::simd::{Host, Vectorized};
 use crate::exec::{Context, Outcome, Trap, Violation};
 use crate::softfloat;
 use crate::syntax::Operand;
+use crate::texture::interior::Interior;
 use crate::texture::sample::{Dimensions, Position, Shape};
 use crate::texture::{Filter, Image, Sampler};
 use crate::types::Type::{self, *};
@@ -88,8 +91,45 @@ struct Fetch {
     as_halves: bool,
 }
 
+impl Vectorized for Fetch {
+    #[inline(always)]
+    fn run<H: Host>(&self, cx: &mut Context<'_>, op: &Op) -> Outcome {
+        let Some(texture) = self.interior(cx, op) else {
+            return self.run_singly(cx, op, cx.active.mask);
+        };
+        let [layers, xs, ys, zs] = [1, 2, 3, 4].map(|n| cx.register(op.inputs[n]).read::<u32>());
+        let outputs = [0, 1, 2, 3].map(|n| cx.register(op.outputs[n]).update::<u32>());
+        let mut rest = Mask::NONE;
+        for (chunk, lanes) in cx.active.chunks() {
+            let coordinates = [xs.chunk(chunk), ys.chunk(chunk), zs.chunk(chunk)];
+            let probes = texture.probe::<H>(lanes, layers.chunk(chunk), &coordinates);
+            for (channel, output) in (0..).zip(outputs) {
+                output.merge_chunk(chunk, probes.inside, probes.fetch(channel));
+            }
+            for n in set_bits((lanes ^ probes.inside).into()) {
+                rest.set(chunk.first() + n, true);
+            }
+        }
+        if rest.is_empty() {
+            return Ok(());
+        }
+        self.run_singly(cx, op, rest)
+    }
+}
+
 impl Fetch {
-    fn run(&self, cx: &mut Context<'_>, op: &Op) -> Outcome {
+    /// The texture, if all lanes name the same one and can fetch from it together.
+    fn interior(&self, cx: &mut Context<'_>, op: &Op) -> Option<Interior> {
+        if self.detail != Detail::Base || self.gathered.is_some() || self.as_halves {
+            return None;
+        }
+        let handle = cx.register(op.head[1]).linear(&cx.active);
+        let handle = handle.filter(|handle| handle.stride == 0)?.base;
+        Interior::of(cx.memory.texture(handle).ok()?, self.shape, self.by_index)
+    }
+
+    #[inline(never)]
+    fn run_singly(&self, cx: &mut Context<'_>, op: &Op, lanes: Mask) -> Outcome {
         let registers = cx.head(op);
         let handles = registers[1].read::<u64>();
         let [layers, xs, ys, zs] = [1, 2, 3, 4].map(|n| cx.register(op.inputs[n]).read::<u32>());
@@ -98,7 +138,7 @@ impl Fetch {
             .iter()
             .map(|&slot| cx.register(slot).read::<f32>())
             .collect();
-        let mut lanes = cx.active.mask.lanes().peekable();
+        let mut lanes = lanes.lanes().peekable();
         while let Some(&first) = lanes.peek() {
             let handle = handles.lane(first);
             let texture = cx
@@ -179,11 +219,7 @@ pub fn fetch(d: &mut Decoder<'_, '_>) -> Checked {
         as_halves,
     };
     let outputs = [ty; 4].map(|ty| d.temporary(ty));
-    d.emit(
-        Kind::Compute(Box::new(move |cx, op| fetch.run(cx, op))),
-        &outputs,
-        &inputs,
-    );
+    d.emit(Kind::Compute(d.simd.compile(fetch)), &outputs, &inputs);
     let (texel, is_resident) = d.output_pair()?;
     d.write(texel, ty, &outputs)?;
     let always = d.constant(1, Pred);
@@ -336,7 +372,7 @@ pub fn surface(d: &mut Decoder<'_, '_>) -> Checked {
         size: ty.bytes() as usize,
         count,
     };
-    let action = Box::new(move |cx: &mut Context<'_>, op: &Op| access.run(cx, op));
+    let action = Action::new(move |cx: &mut Context<'_>, op: &Op| access.run(cx, op));
     if is_load {
         return d.compute_vector(action, ty, count, &inputs);
     }

@@ -1,7 +1,7 @@
 //! Instructions by which the lanes of a warp exchange values.
 
 use super::integer::value;
-use crate::code::{Collective, Kind, Slot};
+use crate::code::{Action, Collective, Kind, Slot};
 use crate::compile::Decoder;
 use crate::error::Checked;
 use crate::exec::mask::{WARP, set_bits};
@@ -16,7 +16,7 @@ fn active_lanes(d: &mut Decoder<'_, '_>) -> Slot {
         }
         Ok(())
     };
-    d.apply(Box::new(action), B32, &[])
+    d.apply(Action::new(action), B32, &[])
 }
 
 /// `activemask`.

@@ -5,14 +5,14 @@
 
 use std::ops::Range;
 
-use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast, cast_mut, cast_slice, cast_slice_mut};
 
 use super::synchronize::gather_warp;
 use crate::FaultKind;
 use crate::code::{Kind, Op, Slot};
 use crate::compile::Decoder;
 use crate::error::Checked;
-use crate::exec::mask::{CHUNK, Chunk, WARP};
+use crate::exec::mask::{CHUNK, Chunk, WARP, each};
 use crate::exec::memory::Intent;
 use crate::exec::register::Lane;
 use crate::exec::simd::{Host, Vectorized};
@@ -22,9 +22,11 @@ use crate::types::Type::{self, *};
 use crate::types::{Space, index, low};
 
 /// The bytes of a matrix, row by row.
-type Tile = [u64; 128];
+#[repr(align(64))]
+struct Tile([u64; 128]);
 /// The values of a matrix, row by row.
-type Values = [f32; 512];
+#[repr(align(64))]
+struct Values([f32; 512]);
 
 /// The sizes m, n and k of a product, from a modifier such as `m16n8k8`.
 pub fn shape(name: &str) -> Option<[usize; 3]> {
@@ -59,6 +61,8 @@ struct Fragment {
     columns: usize,
     ty: Type,
     registers: usize,
+    /// How many of them hold the matrix once.
+    distinct: usize,
 }
 
 impl Fragment {
@@ -81,19 +85,14 @@ impl Fragment {
             "b" => (k, n),
             _ => (m, n),
         };
-        let exact = Self {
+        let register_bytes = if ty == F64 { 8 } else { 4 };
+        let distinct = rows * columns * ty.bytes() as usize / WARP / register_bytes;
+        Ok(Self {
             rows,
             columns,
             ty,
-            registers: 0,
-        };
-        Ok(Self {
-            registers: if is_factor && ty == F16 {
-                8
-            } else {
-                exact.distinct_registers()
-            },
-            ..exact
+            registers: if is_factor && ty == F16 { 8 } else { distinct },
+            distinct,
         })
     }
 
@@ -101,89 +100,76 @@ impl Fragment {
         if self.ty == F64 { F64 } else { B32 }
     }
 
+    /// Visits one warp's part of the registers that hold the matrix, with each chunk's position.
     #[inline(always)]
-    fn distinct_registers(self) -> usize {
-        let bytes = self.rows * self.columns * self.ty.bytes() as usize;
-        bytes / WARP / self.register_type().bytes() as usize
+    fn read<T: Lane>(
+        self,
+        (cx, registers, warp): (&Context<'_>, &[Slot], usize),
+        mut visit: impl FnMut(usize, [T; CHUNK]),
+    ) {
+        for (number, &register) in registers[..self.distinct].iter().enumerate() {
+            let lanes = cx.register(register).read();
+            Chunk::for_warp(
+                warp,
+                #[inline(always)]
+                |chunk| visit(position(number, chunk), lanes.chunk(chunk)),
+            );
+        }
     }
 
-    /// Copies one warp's registers to a tile.
+    /// Sets one warp's part of the registers, from the chunk at each position.
     #[inline(always)]
-    fn gather(self, cx: &Context<'_>, registers: &[Slot], warp: usize, tile: &mut Tile) {
-        #[inline(always)]
-        fn gather<T: Lane>(cx: &Context<'_>, registers: &[Slot], warp: usize, tile: &mut Tile) {
-            let parts = cast_slice_mut::<_, T>(tile).as_chunks_mut::<WARP>().0;
-            for (&register, part) in registers.iter().zip(parts) {
-                let lanes = cx.register(register).read();
-                let part = part.as_chunks_mut::<CHUNK>().0;
-                Chunk::for_warp(
-                    warp,
+    fn write<T: Lane>(
+        self,
+        (cx, registers, warp): (&Context<'_>, &[Slot], usize),
+        values: impl Fn(usize) -> [T; CHUNK],
+    ) {
+        for (number, &register) in registers.iter().enumerate() {
+            // The count is a power of two.
+            let (lanes, number) = (cx.register(register).update(), number & (self.distinct - 1));
+            Chunk::for_warp(
+                warp,
+                #[inline(always)]
+                |chunk| lanes.set_chunk(chunk, values(position(number, chunk))),
+            );
+        }
+    }
+
+    /// The values in one warp's registers, for any type but `s32` and `f64`.
+    #[inline(always)]
+    fn widen<H: Host>(self, source: (&Context<'_>, &[Slot], usize), values: &mut Values) {
+        /// Each chunk of a register holds `$parts` chunks of elements.
+        macro_rules! convert {
+            ($parts:literal x $stored:ty, |$chunk:ident| $widened:expr) => {{
+                let groups = cast_mut::<_, [[[f32; CHUNK]; $parts]; 64 / $parts]>(&mut values.0);
+                self.read(
+                    source,
                     #[inline(always)]
-                    |chunk| part[chunk.first() % WARP / CHUNK] = lanes.chunk(chunk),
-                );
-            }
+                    |position, words: [u32; CHUNK]| {
+                        let parts: [[$stored; CHUNK]; $parts] = cast(words);
+                        let group = &mut groups[position % (64 / $parts)];
+                        for (values, $chunk) in group.iter_mut().zip(parts) {
+                            *values = $widened;
+                        }
+                    },
+                )
+            }};
         }
-        let registers = &registers[..self.distinct_registers()];
-        if self.ty == F64 {
-            gather::<u64>(cx, registers, warp, tile)
-        } else {
-            gather::<u32>(cx, registers, warp, tile)
-        }
-    }
-
-    /// Copies a tile to one warp's registers.
-    #[inline(always)]
-    fn scatter(self, cx: &Context<'_>, registers: &[Slot], warp: usize, tile: &Tile) {
-        #[inline(always)]
-        fn scatter<T: Lane>(cx: &Context<'_>, registers: &[Slot], warp: usize, tile: &Tile) {
-            for (&register, part) in registers
-                .iter()
-                .zip(cast_slice::<_, T>(tile).as_chunks::<WARP>().0)
-            {
-                let lanes = cx.register(register).update();
-                let part = part.as_chunks::<CHUNK>().0;
-                Chunk::for_warp(
-                    warp,
-                    #[inline(always)]
-                    |chunk| lanes.set_chunk(chunk, part[chunk.first() % WARP / CHUNK]),
-                );
-            }
-        }
-        for copy in registers.chunks(self.distinct_registers()) {
-            if self.ty == F64 {
-                scatter::<u64>(cx, copy, warp, tile)
-            } else {
-                scatter::<u32>(cx, copy, warp, tile)
-            }
-        }
-    }
-
-    /// The values of a tile of any type but `s32` and `f64`.
-    #[inline(always)]
-    fn widen<H: Host>(self, tile: &Tile, values: &mut Values) {
-        #[inline(always)]
-        fn convert<T: Pod>(tile: &Tile, values: &mut [f32], widen: impl Fn(T) -> f32) {
-            for (value, &element) in values.iter_mut().zip(cast_slice(tile)) {
-                *value = widen(element);
-            }
-        }
-        let values = &mut values[..self.rows * self.columns];
         match self.ty {
-            F16 => {
-                let halves = cast_slice::<_, u16>(tile).as_chunks::<CHUNK>().0;
-                for (values, &halves) in values.as_chunks_mut::<CHUNK>().0.iter_mut().zip(halves) {
-                    *values = H::widen_halves(halves);
-                }
-            }
-            Bf16 => convert(tile, values, |bits: u16| {
-                f32::from_bits(u32::from(bits) << 16)
-            }),
-            Tf32 => convert(tile, values, |bits: u32| f32::from_bits(bits & !0x1fff)),
-            S8 => convert::<i8>(tile, values, f32::from),
-            U8 => convert::<u8>(tile, values, f32::from),
-            _ => convert(tile, values, f32::from_bits),
+            F16 => convert!(2 x u16, |halves| H::widen_halves(halves)),
+            Bf16 => convert!(2 x u16, |bits| cast(each(|n| u32::from(bits[n]) << 16))),
+            Tf32 => convert!(1 x u32, |bits| cast(each(|n| bits[n] & !0x1fff))),
+            S8 => convert!(4 x i8, |bytes| each(|n| f32::from(bytes[n]))),
+            U8 => convert!(4 x u8, |bytes| each(|n| f32::from(bytes[n]))),
+            _ => convert!(1 x f32, |floats| floats),
         }
     }
+}
+
+/// The position in a fragment of a chunk of one of its registers, which are eight at most.
+#[inline(always)]
+fn position(register: usize, chunk: Chunk) -> usize {
+    register % 8 * (WARP / CHUNK) + chunk.first() % WARP / CHUNK
 }
 
 /// `wmma.load` or `wmma.store`. Input 0 is the address, and input 1 the stride in elements.
@@ -207,55 +193,91 @@ impl Move {
         }
     }
 
-    /// Moves elements of type `T` between a tile and memory.
+    /// Moves elements of type `T` between a tile and memory, in squares of four by four.
+    /// `READS` must be the intent, and `TURNS` whether the lines are columns.
     ///
     /// # Safety
     ///
     /// The lines, which start `stride` elements apart, must be valid for the intent.
     #[inline(always)]
-    unsafe fn transfer<T: Pod>(&self, memory: *mut T, stride: usize, tile: &mut Tile) {
-        #[inline(always)]
-        unsafe fn exchange<V: Copy>(intent: Intent, memory: *mut V, held: &mut V) {
-            // SAFETY: the caller's promise.
-            unsafe {
-                match intent {
-                    Intent::Read => *held = memory.read_unaligned(),
-                    Intent::Write => memory.write_unaligned(*held),
-                }
-            }
-        }
+    unsafe fn transfer<T: Pod, const READS: bool, const TURNS: bool>(
+        &self,
+        memory: *mut T,
+        stride: usize,
+        tile: &mut Tile,
+    ) {
         let Fragment { rows, columns, .. } = self.fragment;
-        let tile = &mut cast_slice_mut::<_, T>(tile)[..rows * columns];
-        for (row, elements) in tile.chunks_exact_mut(columns).enumerate() {
-            // Every row is a multiple of four elements long.
-            for (group, held) in elements.as_chunks_mut::<4>().0.iter_mut().enumerate() {
-                // SAFETY: each element is within its line, whichever way the lines run.
+        let tile = cast_slice_mut::<_, T>(&mut tile.0)[..rows * columns].as_mut_ptr();
+        let ((lines, length), ends) = (self.lines(), [(memory, stride), (tile, columns)]);
+        // Every side is a multiple of four elements long.
+        for line in (0..lines).step_by(4) {
+            for start in (0..length).step_by(4) {
+                let corners = match TURNS {
+                    true => [line * stride + start, start * columns + line],
+                    false => [line * stride + start, line * columns + start],
+                };
+                let place = |end: usize, n: usize| {
+                    let (first, pitch) = ends[end];
+                    first
+                        .wrapping_add(corners[end] + n * pitch)
+                        .cast::<[T; 4]>()
+                };
+                let (from, to) = if READS { (0, 1) } else { (1, 0) };
+                // SAFETY: each square lies within the tile, and within the lines.
                 unsafe {
-                    if self.by_columns {
-                        for (n, held) in held.iter_mut().enumerate() {
-                            exchange(
-                                self.intent,
-                                memory.add((4 * group + n) * stride + row),
-                                held,
-                            );
-                        }
-                    } else {
-                        exchange(
-                            self.intent,
-                            memory.add(row * stride + 4 * group).cast(),
-                            held,
-                        );
+                    let read = |n| place(from, n).read_unaligned();
+                    let [a, b, c, d] = [read(0), read(1), read(2), read(3)];
+                    for n in 0..4 {
+                        let turned = [a[n], b[n], c[n], d[n]];
+                        place(to, n).write_unaligned(if TURNS { turned } else { [a, b, c, d][n] });
                     }
                 }
             }
         }
+    }
+
+    /// Moves one warp's fragment, whose elements are `T`s in lanes of type `R`.
+    ///
+    /// # Safety
+    ///
+    /// As for `transfer`.
+    #[inline(always)]
+    unsafe fn exchange<T: Pod, R: Lane>(
+        &self,
+        (cx, op, warp): (&Context<'_>, &Op, usize),
+        (memory, stride): (*mut u8, usize),
+        tile: &mut Tile,
+    ) {
+        if self.intent == Intent::Write {
+            let chunks = cast_slice_mut::<_, [R; CHUNK]>(&mut tile.0);
+            self.fragment.read(
+                (cx, &op.inputs[2..], warp),
+                #[inline(always)]
+                |position, values| chunks[position] = values,
+            );
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            match (self.intent, self.by_columns) {
+                (Intent::Read, true) => self.transfer::<T, true, true>(memory.cast(), stride, tile),
+                (Intent::Read, _) => self.transfer::<T, true, false>(memory.cast(), stride, tile),
+                (_, true) => self.transfer::<T, false, true>(memory.cast(), stride, tile),
+                _ => self.transfer::<T, false, false>(memory.cast(), stride, tile),
+            }
+        }
+        let chunks = cast_slice::<_, [R; CHUNK]>(&tile.0);
+        self.fragment.write(
+            (cx, &op.outputs, warp),
+            #[inline(always)]
+            |position| chunks[position],
+        );
     }
 }
 
 impl Vectorized for Move {
     #[inline(always)]
     fn run<H: Host>(&self, cx: &mut Context<'_>, op: &Op) -> Outcome {
-        let (mut tile, size) = ([0; 128], u64::from(self.fragment.ty.bytes()));
+        let (mut tile, size) = (Tile([0; 128]), u64::from(self.fragment.ty.bytes()));
         let (lines, length) = self.lines();
         for warp in whole_warps(cx)? {
             let [_, address, stride, _] = cx.head(op);
@@ -269,19 +291,16 @@ impl Vectorized for Move {
                 self.intent,
             );
             let memory = memory.map_err(|violation| Trap::new(warp * WARP, violation))?;
-            if self.intent == Intent::Write {
-                self.fragment.gather(cx, &op.inputs[2..], warp, &mut tile);
-            }
+            let (warp, lines) = ((&*cx, op, warp), (memory, stride as usize));
             // SAFETY: `locate` checked all from the first line's start to the last one's end.
             unsafe {
                 match size {
-                    1 => self.transfer::<u8>(memory, stride as usize, &mut tile),
-                    2 => self.transfer::<u16>(memory.cast(), stride as usize, &mut tile),
-                    4 => self.transfer::<u32>(memory.cast(), stride as usize, &mut tile),
-                    _ => self.transfer::<u64>(memory.cast(), stride as usize, &mut tile),
+                    1 => self.exchange::<u8, u32>(warp, lines, &mut tile),
+                    2 => self.exchange::<u16, u32>(warp, lines, &mut tile),
+                    4 => self.exchange::<u32, u32>(warp, lines, &mut tile),
+                    _ => self.exchange::<u64, u64>(warp, lines, &mut tile),
                 }
             }
-            self.fragment.scatter(cx, &op.outputs, warp, &tile);
         }
         Ok(())
     }
@@ -295,10 +314,10 @@ fn accumulate<const ROWS: usize, const N: usize, const K: usize>(
     c: &mut Values,
 ) {
     let (a, b) = (
-        a.as_chunks::<K>().0.as_chunks::<ROWS>().0,
-        &b.as_chunks::<N>().0[..K],
+        a.0.as_chunks::<K>().0.as_chunks::<ROWS>().0,
+        &b.0.as_chunks::<N>().0[..K],
     );
-    for (sums, a) in c[..256]
+    for (sums, a) in c.0[..256]
         .as_chunks_mut::<N>()
         .0
         .as_chunks_mut::<ROWS>()
@@ -327,29 +346,38 @@ struct Product {
 }
 
 impl Product {
-    /// Puts the sums into the tile that held c, as d's type.
+    /// Sets one warp's part of d to the sums. Those of integers do not yet include c.
     #[inline(always)]
-    fn narrow(&self, sums: &Values, tile: &mut Tile) {
-        match self.fragments[3].ty {
-            F32 => cast_slice_mut(tile).copy_from_slice(&sums[..256]),
-            F16 => {
-                for (half, &sum) in cast_slice_mut::<_, u16>(tile).iter_mut().zip(&sums[..256]) {
-                    *half = (softfloat::F16.round(sum.into()) & 0xffff) as u16;
-                }
+    fn conclude(&self, (cx, op, warp): (&Context<'_>, &Op, usize), sums: &mut Values) {
+        let [_, _, c, d] = self.fragments;
+        let words = cast_mut::<_, [[u32; CHUNK]; 64]>(&mut sums.0);
+        if d.ty == F16 {
+            let words = words.as_flattened_mut();
+            let half = |bits| low(softfloat::F16.round(f32::from_bits(bits).into()));
+            for n in 0..128 {
+                words[n] = half(words[2 * n]) | half(words[2 * n + 1]) << 16;
             }
-            _ => {
-                // Sums of products of bytes are exact, and below 2^22 in magnitude.
-                const ALIGN: f32 = (3 << 22) as f32;
-                for (total, &sum) in cast_slice_mut::<_, i32>(tile).iter_mut().zip(sums) {
-                    let sum = cast::<_, i32>(sum + ALIGN).wrapping_sub(cast(ALIGN));
-                    *total = if self.saturates {
-                        total.saturating_add(sum)
-                    } else {
-                        total.wrapping_add(sum)
-                    };
-                }
-            }
+        } else if d.ty == S32 {
+            // Sums of products of bytes are exact, and below 2^22 in magnitude.
+            const ALIGN: f32 = (3 << 22) as f32;
+            c.read(
+                (cx, &op.inputs[self.inputs[2].clone()], warp),
+                #[inline(always)]
+                |position, totals: [i32; CHUNK]| {
+                    let aligned = |n| cast::<_, i32>(f32::from_bits(words[position][n]) + ALIGN);
+                    let sums = each(|n| aligned(n).wrapping_sub(cast(ALIGN)));
+                    words[position] = cast(match self.saturates {
+                        true => each(|n| totals[n].saturating_add(sums[n])),
+                        false => each(|n| totals[n].wrapping_add(sums[n])),
+                    });
+                },
+            );
         }
+        d.write(
+            (cx, &op.outputs, warp),
+            #[inline(always)]
+            |position| words[position],
+        );
     }
 }
 
@@ -358,15 +386,14 @@ impl Vectorized for Product {
 
     #[inline(always)]
     fn run<H: Host>(&self, cx: &mut Context<'_>, op: &Op) -> Outcome {
-        let (mut tiles, mut values) = ([[0; 128]; 3], [[0.0; 512]; 3]);
-        let [a, b, _, d] = self.fragments;
+        let mut values = [const { Values([0.0; 512]) }; 3];
+        let [a, b, ..] = self.fragments;
         for warp in whole_warps(cx)? {
-            for n in 0..3 {
-                let fragment = self.fragments[n];
-                fragment.gather(cx, &op.inputs[self.inputs[n].clone()], warp, &mut tiles[n]);
+            for (n, values) in values.iter_mut().enumerate() {
+                let (fragment, registers) = (self.fragments[n], &op.inputs[self.inputs[n].clone()]);
                 match fragment.ty {
-                    S32 => values[n][..256].fill(0.0),
-                    _ => fragment.widen::<H>(&tiles[n], &mut values[n]),
+                    S32 => values.0[..256].fill(0.0),
+                    _ => fragment.widen::<H>((cx, registers, warp), values),
                 }
             }
             let [x, y, sums] = &mut values;
@@ -376,8 +403,7 @@ impl Vectorized for Product {
                 (8, _) => accumulate::<8, 8, 16>(x, y, sums),
                 _ => accumulate::<2, 32, 16>(x, y, sums),
             }
-            self.narrow(sums, &mut tiles[2]);
-            d.scatter(cx, &op.outputs, warp, &tiles[2]);
+            self.conclude((cx, op, warp), sums);
         }
         Ok(())
     }

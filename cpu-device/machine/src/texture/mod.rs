@@ -1,5 +1,6 @@
 //! Descriptions of textures and surfaces. The driver owns their memory; the machine samples it.
 
+pub(crate) mod interior;
 pub(crate) mod sample;
 
 /// How one channel of an element is stored.

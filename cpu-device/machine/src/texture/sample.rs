@@ -103,7 +103,7 @@ impl Image {
 
     /// Whether the sampler gives its channels as integers.
     #[inline(always)]
-    fn gives_integers(&self, sampler: &Sampler) -> bool {
+    pub(super) fn gives_integers(&self, sampler: &Sampler) -> bool {
         match self.format {
             Format::F16 | Format::F32 => false,
             Format::U32 | Format::S32 => true,

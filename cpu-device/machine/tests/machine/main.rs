@@ -3,6 +3,7 @@
 mod faults;
 mod fuzz;
 mod loading;
+mod loops;
 mod matrices;
 mod programs;
 mod system;

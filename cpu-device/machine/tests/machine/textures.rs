@@ -207,3 +207,65 @@ fn surfaces_are_addressed_in_bytes_and_bounded() {
     assert_eq!(row("zero", 2), Ok(vec![0.0; 4]));
     assert!(row("trap", -1).is_err());
 }
+
+/// Lanes fetch from the base level together, and from a level that they name one by one.
+#[test]
+fn fetches_by_many_lanes_match_those_by_one() {
+    use AddressMode::{Border, Clamp, Mirror, Wrap};
+    use Format::{F16, F32, S8, S16, S32, U8, U16, U32};
+
+    for seed in 0..400 {
+        let (mut random, device) = (fastrand::Rng::with_seed(seed), Standalone::default());
+        let (geometry, operands, extent) = [
+            ("1d", "%r4", [9, 1, 1]),
+            ("2d", "%r4, %r5", [9, 7, 1]),
+            ("a2d", "%t, %r4, %r5, %r5", [9, 7, 5]),
+            ("3d", "%r4, %r5, %r6, %r6", [9, 7, 5]),
+        ][random.usize(..4)];
+        let format = [U8, U16, U32, S8, S16, S32, F16, F32][random.usize(..8)];
+        let channels = 1 << random.u32(..3);
+        let bytes = extent.iter().product::<u32>() * channels * format.bytes();
+        // With these bits clear, no float is infinite or NaN.
+        let data: Vec<_> = (0..bytes).map(|_| random.u8(..) & 0xbb).collect();
+        let row_pitch = u64::from(extent[0] * channels * format.bytes());
+        let image = Image {
+            channels,
+            row_pitch,
+            slice_pitch: row_pitch * u64::from(extent[1]),
+            ..image(&device, format, extent, &data)
+        };
+        let sampler = Sampler {
+            address_modes: [(); 3].map(|()| [Wrap, Clamp, Mirror, Border][random.usize(..4)]),
+            filter: [Filter::Point, Filter::Linear][random.usize(..2)],
+            normalized_coordinates: random.bool(),
+            read_as_integer: random.bool(),
+            ..Sampler::default()
+        };
+        let levels = vec![image];
+        let handle = device.add_texture(Texture { levels, sampler });
+        let grains = [(); 4].map(|()| [2.0, 512.0, 1e6][random.usize(..3)]);
+        let coordinate = |n: usize| {
+            let (size, grain) = (extent[n % 4 % 3] as f32, grains[n % 4]);
+            let elements = ((random.f32() * (size + 1.0) - 0.5) * grain).round() / grain;
+            elements
+                / if sampler.normalized_coordinates {
+                    size
+                } else {
+                    1.0
+                }
+        };
+        let coordinates: Vec<_> = (0..400).map(coordinate).collect();
+        let [together, singly] = [("", ""), (".level", ", 0.0")].map(|(modifier, level)| {
+            let texel = "{%r4, %r5, %r6, %r7}";
+            let body = format!(
+                "mad.wide.u32 %a, %t, 16, %a; ld.v4.b32 {texel}, [%a];
+                tex{modifier}.{geometry}.v4.f32.f32 {texel}, [%b, {{{operands}}}]{level};
+                st.v4.b32 [%a], {texel};"
+            );
+            let buffer = device.upload(&coordinates);
+            run(&device, &body, 100, [buffer, handle]).unwrap();
+            device.read::<[u32; 4]>(buffer, 100)
+        });
+        assert_eq!(together, singly, "seed {seed}");
+    }
+}

@@ -260,25 +260,35 @@ impl Access {
         let mut places = [std::ptr::null_mut(); LANES];
         for (warp, lanes) in cx.active.mask.warps() {
             let (first, places) = (warp * WARP, &mut places.as_chunks_mut::<WARP>().0[warp]);
-            let addresses: [u64; WARP] = match register.class() {
-                Class::Wide => {
-                    let values = register.read::<u64>();
-                    std::array::from_fn(|lane| values.lane(first + lane).wrapping_add(self.offset))
+            let mut addresses = [0; WARP];
+            if register.class() == Class::Wide {
+                let values = &register.cells::<u64>()[first..][..WARP];
+                for (address, value) in addresses.iter_mut().zip(values) {
+                    *address = value.get().wrapping_add(self.offset);
                 }
-                _ => std::array::from_fn(|lane| self.address(register, register.get(first + lane))),
+            } else {
+                let values = &register.cells::<u32>()[first..][..WARP];
+                for (address, value) in addresses.iter_mut().zip(values) {
+                    *address = value.get().wrapping_add(low(self.offset)).into();
+                }
+            }
+            let (mut lowest, mut highest, mut any_bits) = (u64::MAX, 0, 0);
+            let mut include = |at: u64| {
+                (lowest, highest, any_bits) = (at.min(lowest), at.max(highest), at | any_bits);
             };
-            let (lowest, highest, any_bits) = set_bits(lanes)
-                .map(|lane| addresses[lane % WARP])
-                .fold((u64::MAX, 0, 0), |(lowest, highest, any_bits), at| {
-                    (at.min(lowest), at.max(highest), at | any_bits)
-                });
+            if lanes == u32::MAX {
+                addresses.iter().for_each(|&at| include(at));
+            } else {
+                set_bits(lanes).for_each(|lane| include(addresses[lane % WARP]));
+            }
             let len = (highest - lowest).saturating_add(self.size);
             if any_bits & (self.align - 1) == 0
                 && let Some(start) = cx.memory.span(self.space, lowest, len, intent)
             {
-                *places = addresses.map(|address| {
-                    start.wrapping_add(address.wrapping_sub(lowest).try_into().unwrap_or(0))
-                });
+                for (place, address) in places.iter_mut().zip(&addresses) {
+                    *place =
+                        start.wrapping_add(address.wrapping_sub(lowest).try_into().unwrap_or(0));
+                }
                 continue;
             }
             for lane in set_bits(lanes) {

@@ -276,7 +276,7 @@ pub fn copy_to_shared<const N: usize>([to, from]: [u64; 2]) -> Action {
         align: N as u64,
     };
     let (to, from) = (of(Space::Shared, to), of(Space::Global, from));
-    Box::new(move |cx, op| {
+    Action::new(move |cx, op| {
         let [_, targets, sources, _] = cx.head(op);
         let sources = from.list(cx, sources, Intent::Read)?;
         let targets = to.list(cx, targets, Intent::Write)?;

@@ -19,6 +19,7 @@ use super::mask::{Descriptions, LANES, Mask};
 use super::memory::{Memory, Recent, Row};
 use super::{Context, Exchange, Violation};
 use crate::code::{Edge, Kind, Op};
+use crate::tight::Workspace;
 use crate::types::low;
 use crate::{Fault, FaultKind, LaunchError};
 
@@ -29,6 +30,7 @@ pub const PATIENCE: u32 = 1 << 14;
 pub struct Commons<'a> {
     pub grid: &'a Grid<'a>,
     pub recent: &'a mut Recent,
+    pub workspace: &'a Workspace,
     pub shared: &'a mut [u128],
     pub barriers: &'a mut Barriers,
 }
@@ -238,6 +240,8 @@ impl Gang {
             patience: &mut self.patience,
             live: self.frames[0].lanes,
             held,
+            workspace: commons.workspace,
+            laps: (0, 0),
         }
     }
 

@@ -7,6 +7,10 @@ use crate::code::{Barrier, Edge, Kind, Op};
 use crate::exec::barrier::BARRIERS;
 use crate::exec::mask::{Descriptions, Mask};
 use crate::exec::{Context, Exchange, Outcome};
+use crate::tight::Workspace;
+
+/// How often a tight loop goes round op by op. Packing its threads costs about that many laps.
+const TRIAL_LAPS: u32 = 3;
 
 pub struct Stepper<'a> {
     pub cx: Context<'a>,
@@ -21,6 +25,9 @@ pub struct Stepper<'a> {
     pub live: Mask,
     /// The registers that lanes outside `ready` and the running path will read.
     pub held: u64,
+    pub workspace: &'a Workspace,
+    /// The top of the latest loop to go round, and how often it has in a row.
+    pub laps: (u32, u32),
 }
 
 /// Runs the actions with which `ops` begins, advancing `pc` past each.
@@ -30,7 +37,7 @@ fn run_actions(cx: &mut Context<'_>, ops: &[Op], pc: &mut u32) -> Outcome {
         let Kind::Compute(action) = &op.kind else {
             break;
         };
-        action(cx, op)?;
+        (action.run)(cx, op)?;
         *pc += 1;
     }
     Ok(())
@@ -101,6 +108,9 @@ impl Stepper<'_> {
                         }
                         self.ready.add(parts[1]);
                         *path = parts[0];
+                        if taken.cost | other.cost != 0 {
+                            self.finish_lap(path);
+                        }
                         stop = self.activate(path);
                         continue;
                     } else {
@@ -120,7 +130,36 @@ impl Stepper<'_> {
                 return Ok(());
             }
             path.pc = edge.target;
+            if edge.cost != 0 && self.finish_lap(path) {
+                stop = self.activate(path);
+            }
         }
+    }
+
+    /// Notes that a path is back at the top of a loop. If that is a tight one which shows no sign
+    /// of ending, runs it, replaces the path by the next to run, and says so.
+    #[inline(always)]
+    fn finish_lap(&mut self, path: &mut Path) -> bool {
+        let laps = if self.laps.0 == path.pc {
+            self.laps.1
+        } else {
+            0
+        };
+        self.laps = (path.pc, laps + 1);
+        let tight = self.ops[path.pc as usize].tight.as_ref();
+        let Some(tight) = tight.filter(|_| laps + 1 == TRIAL_LAPS) else {
+            return false;
+        };
+        self.activate(path);
+        let Some(departed) = tight.run(&self.cx, self.workspace, self.patience) else {
+            return false;
+        };
+        for (target, lanes) in departed {
+            self.ready.add(path.with(lanes).at(target));
+        }
+        *path = self.ready.take().expect("the lanes went somewhere");
+        self.laps.1 = 0;
+        true
     }
 
     /// Pays for an edge, unless the gang has to yield or to stop.
