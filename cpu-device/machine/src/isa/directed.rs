@@ -258,7 +258,7 @@ mod tests {
             let magnitude = match random.u32(..16) {
                 0 => 0,
                 1 => format.infinity() - random.u64(..3),
-                2 => varied % format.sign() >> random.u32(..16),
+                2 => (varied % format.sign()) >> random.u32(..16),
                 3..8 => varied & u64::MAX << random.u32(..ty.bits()),
                 _ => varied,
             };

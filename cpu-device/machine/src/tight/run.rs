@@ -205,6 +205,7 @@ impl Applier for Application<'_> {
     }
 
     #[inline(always)]
+    #[expect(clippy::redundant_closure, reason = "it is sure to be inlined")]
     fn ternary(self, function: impl Fn(u32, u32, u32) -> u32) {
         let [a, b, c] = *self.operands;
         with_operands!(
