@@ -5,7 +5,7 @@
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 
-use margay_tests::{Error, Job, Place, Program, Result, Runner, run_trials, trial};
+use margay_tests::{Error, Job, Place, Program, Result, Runner, cache, run_trials, trial};
 
 /// Where programs run, with two devices.
 struct Setting {
@@ -16,6 +16,9 @@ struct Setting {
     /// The programs that run there, or none for all.
     only: &'static [&'static str],
 }
+
+/// The folders of the programs for the CPU device's maths libraries.
+const MATHS: [&str; 2] = ["maths", "maths/margay"];
 
 const ACROSS: &[&str] = &["devices", "peers", "two_devices"];
 
@@ -45,7 +48,7 @@ fn main() -> Result<ExitCode> {
     let mut trials = Vec::new();
     for setting in &SETTINGS {
         let runner = Arc::new(OnceLock::new());
-        for folder in Program::SELF_CHECKING {
+        for folder in Program::SELF_CHECKING.into_iter().chain(MATHS) {
             for program in Program::all_in(folder)? {
                 if !setting.only.is_empty() && !setting.only.contains(&&*program.name()) {
                     continue;
@@ -53,6 +56,10 @@ fn main() -> Result<ExitCode> {
                 let name = format!("{}::{folder}::{}", setting.name, program.name());
                 let runner = Arc::clone(&runner);
                 trials.push(trial(name, move || {
+                    if MATHS.contains(&folder) && !cache::library_headers_dir(12).exists() {
+                        let reason = "no headers of the maths libraries: they need micromamba";
+                        return Err(Error::Skipped(reason.into()));
+                    }
                     let runner = runner.get_or_init(|| setting.start()).as_ref();
                     let runner = runner.map_err(|error| Error::Failed(error.to_string()))?;
                     runner.run(&Job::new(program.build()?))?.passed().map(drop)

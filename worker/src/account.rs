@@ -18,8 +18,6 @@ const MEASUREMENT_LIMIT: Duration = Duration::from_secs(1);
 pub struct Process {
     /// Its id where it runs.
     pub pid: u32,
-    /// Its worker's.
-    pub host_pid: u32,
     pub bytes: u64,
     /// Its GPU time so far, if the node measures that.
     pub busy: Duration,
@@ -161,7 +159,6 @@ impl Account {
             |slot: &&Slot| slot.gpus[at].memory() > 0 || slot.gpus[at].get(Figure::Launches) > 0;
         let describe = |slot: &Slot| Process {
             pid: slot.pid.load(Ordering::Relaxed),
-            host_pid: slot.worker.load(Ordering::Relaxed),
             bytes: slot.gpus[at].memory(),
             busy: Duration::from_micros(slot.gpus[at].get(Figure::Sampled)),
         };
@@ -170,6 +167,11 @@ impl Account {
             .filter(has_used)
             .map(describe)
             .collect()
+    }
+
+    /// Whether the node measures time. One inside a backend does so only under a quota.
+    pub fn is_measured(&self) -> bool {
+        self.pages.measurements.load(Ordering::SeqCst) > 0
     }
 
     /// The tenant's time on a device so far.

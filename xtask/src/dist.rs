@@ -48,6 +48,7 @@ const CONTENTS: &[(&str, &str, Source)] = &[
     ("lib/margay/counting/libcuda.so.1", "margay-counting-driver", Built("libmargay_counting_driver.so")),
     ("lib/margay/cpu/libcuda.so.1", "margay-cpu-device", Built("libmargay_cpu_device.so")),
     ("lib/margay/cpu/libcuda.so", "margay-cpu-device", Link("libcuda.so.1")),
+    ("lib/margay/cpu/libnvidia-ml.so.1", "margay-cpu-device", Link("libcuda.so.1")),
     ("lib/margay/cpu/libmargay-cpu-libraries.so", "margay-cpu-libraries", Built("libmargay_cpu_libraries.so")),
     ("lib/margay/cpu/libcublas.so.12", "margay-cpu-libraries", Script(&[NAME_CPU_LIBRARY])),
     ("lib/margay/cpu/libcublas.so.13", "margay-cpu-libraries", Script(&[NAME_CPU_LIBRARY])),

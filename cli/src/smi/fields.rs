@@ -179,7 +179,9 @@ macro_rules! fields {
     };
 }
 
-pub const GPU_FIELDS: &[Field<fn(&Card) -> Reading>] = fields! {
+type OfGpu = fn(&Card) -> Reading;
+
+pub const GPU_FIELDS: &[Field<OfGpu>] = fields! {
     "timestamp" => |_| timestamp(),
     "driver_version" => |it| it.nvml.driver_version(),
     "count" => |it| number!(it.nvml, nvmlDeviceGetCount_v2()).map(plain),

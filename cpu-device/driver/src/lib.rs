@@ -15,6 +15,7 @@ mod event;
 mod exports;
 mod graph;
 mod memory;
+mod nvml;
 mod output;
 mod process;
 mod queue;

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::ffi::CStr;
-use std::io::Write;
 
 use margay_abi::Status;
 use parking_lot::Mutex;
+
+unsafe extern "C" {
+    static mut stderr: *mut libc::FILE;
+}
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
 
@@ -34,7 +37,9 @@ impl Error {
         {
             let function = function.to_string_lossy();
             let line = format!("margay: CPU device: {function} does not support {what}\n");
-            let _ = std::io::stderr().write_all(line.as_bytes());
+            // A worker passes on to its client what is written to C's stream.
+            // SAFETY: C keeps `stderr` open, and the line has the length given.
+            unsafe { libc::fwrite(line.as_ptr().cast(), 1, line.len(), stderr) };
         }
         self
     }

@@ -20,14 +20,14 @@ const LENGTH_NOT_MULTIPLE: Error = Error::Code(105);
 
 static GENERATORS: Handles<Generator> = Handles::new();
 
-/// The `curandStatus_t` of an error. It has none for "not supported".
+/// The `curandStatus_t` of an error. "Architecture mismatch" is its nearest to "not supported".
 fn code(error: Error) -> u32 {
     match error {
         Error::Handle => 101,
-        Error::Unsupported(_) => 103,
         Error::Invalid => 104,
         Error::Execution => 201,
         Error::NoDevice => 203,
+        Error::Unsupported(_) => 204,
         Error::Code(code) => code,
     }
 }

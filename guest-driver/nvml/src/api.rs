@@ -10,9 +10,6 @@ use margay_nvml_abi::answers::{self, Users};
 use margay_nvml_abi::*;
 use margay_wire::messages::{Bytes, DeviceInfo};
 
-/// Utilization is of the processes that have a sample this recent, in microseconds.
-const RECENT: u64 = 1_000_000;
-
 pub static USERS: Users = Users::new();
 
 include!(concat!(env!("OUT_DIR"), "/stubs.rs"));
@@ -208,27 +205,32 @@ pub fn nvmlDeviceGetMemoryInfo_v2(device: Gpu, memory: Out<'_, MemoryV2>) -> Res
     })
 }
 
-fn activity(device: Gpu, max_age: u64) -> Result<Vec<ProcessSample>> {
-    rows(|samples| forward::margayNvmlActivity(ordinal(device)?, max_age, samples))
+/// The tenant's share of the device's time, and each of its processes' ids with theirs.
+fn activity(device: Gpu) -> Result<(u32, Vec<[u32; 2]>)> {
+    let mut tenant = 0;
+    let processes =
+        rows(|processes| forward::margayNvmlActivity(ordinal(device)?, &mut tenant, processes))?;
+    Ok((tenant, processes))
 }
 
 pub fn nvmlDeviceGetUtilizationRates(device: Gpu, rates: Out<'_, Utilization>) -> Result {
-    rates.set(answers::total(&activity(device, RECENT)?))
+    rates.set(Utilization {
+        gpu: activity(device)?.0,
+        memory: 0,
+    })
 }
 
-/// Times cross the channel as ages, because the host's clock need not agree with this one.
 pub fn nvmlDeviceGetProcessUtilization(
     device: Gpu,
     room: OutSlice<'_, ProcessSample>,
     count: Out<'_, u32>,
     since: u64,
 ) -> Result {
-    let now = answers::now();
-    let mut samples = activity(device, now.saturating_sub(since))?;
-    for sample in &mut samples {
-        sample.time = now.saturating_sub(sample.time);
-    }
-    answers::samples(count, room, &samples)
+    let samples = activity(device)?
+        .1
+        .into_iter()
+        .map(|[pid, percent]| ProcessSample::now(pid, percent));
+    answers::samples(count, room, samples.collect(), since)
 }
 
 fn processes(device: Gpu) -> Result<Vec<Process>> {

@@ -8,6 +8,8 @@ use crate::check::convert;
 
 /// The name of every CPU device.
 pub const NAME: &str = "Margay CPU device";
+/// The nominal clock rate of its memory.
+pub const MEMORY_CLOCK_RATE_KHZ: u32 = 1_600_000;
 /// The longest row of a copy.
 pub const MAX_PITCH: u32 = i32::MAX as u32;
 /// The alignment of linear memory under a texture, and of the rows that allocations pitch.
@@ -94,7 +96,7 @@ fn memory(attribute: A) -> Option<u32> {
         A::MAX_PERSISTING_L2_CACHE_SIZE => MAX_PERSISTING_L2_BYTES,
         A::MAX_ACCESS_POLICY_WINDOW_SIZE => MAX_ACCESS_POLICY_BYTES,
         // Nominal, and not zero because programs divide by them: one channel of DDR4-3200.
-        A::MEMORY_CLOCK_RATE => 1_600_000,
+        A::MEMORY_CLOCK_RATE => MEMORY_CLOCK_RATE_KHZ,
         A::GLOBAL_MEMORY_BUS_WIDTH => 64,
         // The host and streams can both flush, since the memory is coherent and a fence is enough.
         A::GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS => 0b11,

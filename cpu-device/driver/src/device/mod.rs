@@ -58,7 +58,7 @@ impl Device {
 
     /// Its nominal PCI bus, in domain 0 and slot 0.
     pub fn pci_bus(&self) -> u8 {
-        self.position + 1
+        pci_bus(self.position)
     }
 
     /// The memory that is not allocated.
@@ -116,8 +116,16 @@ pub fn at(location: Location) -> Result<Option<&'static Device>> {
     }
 }
 
-/// Makes the devices that the environment asks for.
-pub fn discover() -> Result {
+/// The devices that the environment asks for, hidden ones included.
+pub struct Inventory {
+    /// How many there are.
+    pub count: u8,
+    /// The size of each one's memory.
+    pub memory: usize,
+}
+
+/// Reads the environment.
+pub fn inventory() -> Result<Inventory> {
     let count = setting("MARGAY_CPU_DEVICES", "a count from 0 to 64", |text| {
         text.parse()
             .ok()
@@ -128,7 +136,16 @@ pub fn discover() -> Result {
         "a size such as 512MiB or 8GiB",
         parse_size,
     )?;
-    let positions: Vec<u8> = (0..count.unwrap_or(1)).collect();
+    Ok(Inventory {
+        count: count.unwrap_or(1),
+        memory: memory.unwrap_or(DEFAULT_MEMORY),
+    })
+}
+
+/// Makes the visible devices.
+pub fn discover() -> Result {
+    let Inventory { count, memory } = inventory()?;
+    let positions: Vec<u8> = (0..count).collect();
     let uuids: Vec<_> = positions.iter().copied().map(uuid).collect();
     let selection = env::var_os(visible_devices::VARIABLE);
     let selection = selection.as_ref().map(|text| text.to_string_lossy());
@@ -137,8 +154,8 @@ pub fn discover() -> Result {
     let devices = (0..).zip(visible).map(|(ordinal, index)| Device {
         ordinal,
         position: positions[index],
-        total_bytes: memory.unwrap_or(DEFAULT_MEMORY),
-        budget: Budget::new(positions[index], memory.unwrap_or(DEFAULT_MEMORY)),
+        total_bytes: memory,
+        budget: Budget::new(positions[index], memory),
         is_dirty: env::var_os("MARGAY_CPU_DIRTY").is_some_and(|value| value == "1"),
         primary: Mutex::new(Primary::new()),
         default_pool: OnceLock::new(),
@@ -176,8 +193,13 @@ fn parse_size(text: &str) -> Option<usize> {
         .filter(|&size| size > 0)
 }
 
+/// The nominal PCI bus of the device at a position.
+pub fn pci_bus(position: u8) -> u8 {
+    position + 1
+}
+
 /// The position comes first, so that a short prefix tells devices apart.
-fn uuid(position: u8) -> Uuid {
+pub fn uuid(position: u8) -> Uuid {
     let mut bytes = *b"?margay cpu devi";
     bytes[0] = position;
     Uuid { bytes }

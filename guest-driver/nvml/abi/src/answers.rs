@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use margay_abi::{Out, OutSlice, Pod, Result, write_text};
 
-use crate::{ProcessSample, Utilization, status};
+use crate::{ProcessSample, status};
 
 /// How many calls of `nvmlInit` no `nvmlShutdown` has matched.
 #[derive(Debug, Default)]
@@ -60,29 +60,16 @@ pub fn list<T: Pod>(count: Out<'_, u32>, room: OutSlice<'_, T>, items: &[T]) -> 
     Ok(())
 }
 
-/// Like [`list`], but it is an error to have no samples.
+/// Like [`list`], for the samples that are newer than `since`. It is an error to have none.
 pub fn samples(
     count: Out<'_, u32>,
     room: OutSlice<'_, ProcessSample>,
-    samples: &[ProcessSample],
+    mut samples: Vec<ProcessSample>,
+    since: u64,
 ) -> Result {
-    list(count, room, samples)?;
+    samples.retain(|sample| sample.time > since);
+    list(count, room, &samples)?;
     (!samples.is_empty()).then_some(()).ok_or(status::NOT_FOUND)
-}
-
-/// What processes use together, given one sample of each.
-pub fn total(samples: &[ProcessSample]) -> Utilization {
-    let sum = |part: fn(&ProcessSample) -> u32| {
-        samples
-            .iter()
-            .map(part)
-            .fold(0, u32::saturating_add)
-            .min(100)
-    };
-    Utilization {
-        gpu: sum(|sample| sample.kernels),
-        memory: sum(|sample| sample.memory),
-    }
 }
 
 /// The time, as samples give it.

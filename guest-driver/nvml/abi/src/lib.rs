@@ -3,8 +3,10 @@
 
 pub mod answers;
 mod library;
+mod meter;
 pub mod status;
 mod types;
 
 pub use library::{Nvml, SONAME};
+pub use meter::{Counts, Meter};
 pub use types::*;

@@ -103,11 +103,15 @@ impl PciInfo {
         let numbers: Option<Vec<_>> = (slot.split(':'))
             .map(|part| u32::from_str_radix(part, 16).ok())
             .collect();
-        let [domain, bus, device] = match numbers?[..] {
-            [domain, bus, device] => [domain, bus, device],
-            [bus, device] => [0, bus, device],
-            _ => return None,
-        };
+        match numbers?[..] {
+            [domain, bus, device] => Some(Self::at(domain, bus, device)),
+            [bus, device] => Some(Self::at(0, bus, device)),
+            _ => None,
+        }
+    }
+
+    /// A device of no known product at this place.
+    pub fn at(domain: u32, bus: u32, device: u32) -> Self {
         let mut info = Self {
             domain,
             bus,
@@ -121,7 +125,19 @@ impl PciInfo {
                 .zip(id.bytes())
                 .for_each(|(place, byte)| *place = byte);
         }
-        Some(info)
+        info
+    }
+}
+
+impl ProcessSample {
+    /// A process that now runs kernels for this percentage of the time.
+    pub fn now(pid: u32, kernels: u32) -> Self {
+        Self {
+            pid,
+            time: crate::answers::now(),
+            kernels,
+            ..Self::default()
+        }
     }
 }
 

@@ -47,5 +47,5 @@ CASE(integers_and_other_generators_are_not_supported) {
     EXPECT_ERROR(CUBLAS_STATUS_NOT_SUPPORTED,
                  cublasGemmEx(handle, N, N, 1, 1, 4, &one, a, CUDA_R_8I, 1, a, CUDA_R_8I, 4, &one, a,
                               CUDA_R_32I, 1, CUBLAS_COMPUTE_32I, CUBLAS_GEMM_DEFAULT));
-    EXPECT_ERROR(CURAND_STATUS_TYPE_ERROR, curandCreateGenerator(&generator, CURAND_RNG_PSEUDO_MTGP32));
+    EXPECT_ERROR(CURAND_STATUS_ARCH_MISMATCH, curandCreateGenerator(&generator, CURAND_RNG_PSEUDO_MTGP32));
 }
