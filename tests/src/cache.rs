@@ -37,6 +37,11 @@ pub fn nvrtc_dir() -> PathBuf {
     cache_dir().join("nvrtc")
 }
 
+/// NVML's header, in `include`.
+pub fn nvml_dir() -> PathBuf {
+    cache_dir().join("nvml")
+}
+
 /// The unit tests of the cudarc crate, as the program `tests`.
 pub fn cudarc_dir() -> PathBuf {
     cache_dir().join("cudarc")

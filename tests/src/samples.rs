@@ -1,5 +1,6 @@
 //! NVIDIA's CUDA samples: the project's list of them, their builds, and the verdict on a run.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -116,6 +117,16 @@ impl Sample {
 
     /// Builds the sample with its own Makefile, in a cached copy of its folder, and returns that.
     pub fn build(&self, compiler: Compiler) -> Result<PathBuf> {
+        self.build_variant(compiler, "", &[])
+    }
+
+    /// The same with `variables` in make's environment, in a copy that `suffix` keeps apart.
+    pub fn build_variant(
+        &self,
+        compiler: Compiler,
+        suffix: &str,
+        variables: &[(&str, &OsStr)],
+    ) -> Result<PathBuf> {
         let nvcc: Vec<_> = compiler
             .command_line()?
             .iter()
@@ -125,7 +136,7 @@ impl Sample {
             Compiler::Margay => (format!("margay-cc-{}", margay_cc::REVISION), ""),
             Compiler::Nvcc(major) => (format!("nvcc-{major}"), "-cudart shared"),
         };
-        let tree = cache::cache_dir().join("built-samples").join(tree);
+        let tree = cache::cache_dir().join("built-samples").join(tree + suffix);
         let folder = tree.join("Samples").join(self.path);
         let _lock = cache::lock(&folder)?;
         self.copy_sources(&tree, &folder)?;
@@ -142,6 +153,7 @@ impl Sample {
         // For a Makefile that links with another compiler than nvcc.
         make.env("LIBRARY_PATH", &libraries)
             .env("LD_LIBRARY_PATH", &libraries);
+        make.envs(variables.iter().copied());
         let output = make.output().on_file("make")?;
         if output.status.success() && folder.join(self.name).exists() {
             return Ok(folder);

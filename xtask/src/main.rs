@@ -48,7 +48,7 @@ enum Task {
     /// Run rustfmt, clippy, shellcheck, ruff and mypy
     Lint,
     /// Install PyTorch's stock wheel, and check it on the CPU device
-    Pytorch,
+    Pytorch(pytorch::Args),
     /// Assemble target/gpu-kit, which tests Margay on a machine with an NVIDIA GPU
     GpuKit {
         /// Run a small kit on the CPU device instead
@@ -80,7 +80,7 @@ fn run(task: Task) -> Result<()> {
             .and_then(|()| dist::refresh())
             .and_then(|()| coverage::write()),
         Task::Lint => check::lint(),
-        Task::Pytorch => pytorch::run(),
+        Task::Pytorch(args) => pytorch::run(&args),
         Task::GpuKit { rehearse } => gpu_kit::run(rehearse),
     }
 }

@@ -81,6 +81,10 @@ const NVRTC_WHEELS: &[&str] = &["nvidia-cuda-nvrtc==13.0.88"];
 /// The stock wheel, which is for CUDA 13 and brings some gigabytes of NVIDIA's libraries.
 const PYTORCH: &[&str] = &["torch==2.16.0", "numpy<3"];
 
+const MONITORS: &[&str] = &["nvidia-ml-py==13.615.71", "nvitop==1.7.2"];
+
+const NVML_WHEELS: &[&str] = &["nvidia-nvml-dev==13.0.87"];
+
 const CUDARC: &str = r#"cudarc = { version = "=0.19.10", default-features = false, features = ["cuda-13000", "driver", "dynamic-loading", "nvrtc", "std"] }"#;
 
 const SAMPLES_PACKAGE: &str = "nvidia-cuda-samples";
@@ -168,9 +172,18 @@ pub fn pytorch() -> Result<PathBuf> {
     python_packages("pytorch", PYTORCH)
 }
 
+/// Installs pynvml and nvitop, and returns the folder to put on `PYTHONPATH`.
+pub fn monitors() -> Result<PathBuf> {
+    python_packages("monitors", MONITORS)
+}
+
 /// Installs other projects' clients of the driver API.
 fn outside_clients(slow: bool) -> Result<()> {
     python_packages("cuda-bindings", PYTHON_BINDINGS)?;
+    monitors()?;
+    provide("NVML's header", &cache::nvml_dir(), NVML_WHEELS, |folder| {
+        merge_wheels(NVML_WHEELS, folder)
+    })?;
     if !slow {
         return Ok(());
     }

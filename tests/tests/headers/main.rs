@@ -1,5 +1,6 @@
 //! The call table and `margay-abi`, compared with NVIDIA's headers of CUDA 12.9 and 13.0.
 
+mod nvml;
 mod runtime;
 mod toolkit;
 
@@ -57,17 +58,24 @@ fn the_table_has_exactly_the_declared_symbols() {
     assert_same(&ours, &declared_symbols());
 }
 
+/// The symbols with a prefix that one of the distribution's libraries defines.
+fn exports(library: &str, prefix: &str) -> BTreeSet<String> {
+    let mut nm = Command::new("nm");
+    nm.args(["--dynamic", "--defined-only", "--format=just-symbols"]);
+    let listing = nm
+        .arg(Dist::find().unwrap().libraries().join(library))
+        .output()
+        .unwrap();
+    assert!(listing.status.success(), "nm cannot read {library}");
+    let names = String::from_utf8(listing.stdout).unwrap();
+    let ours = names.lines().filter(|name| name.starts_with(prefix));
+    ours.map(str::to_owned).collect()
+}
+
 #[test]
 fn both_libraries_export_exactly_the_declared_symbols() {
-    let folder = Dist::find().unwrap().libraries();
     for library in ["libcuda.so.1", "cpu/libcuda.so.1"] {
-        let mut nm = Command::new("nm");
-        nm.args(["--dynamic", "--defined-only", "--format=just-symbols"]);
-        let listing = nm.arg(folder.join(library)).output().unwrap();
-        assert!(listing.status.success(), "nm cannot read {library}");
-        let names = String::from_utf8(listing.stdout).unwrap();
-        let ours = names.lines().filter(|name| name.starts_with("cu"));
-        assert_same(&ours.map(str::to_owned).collect(), &declared_symbols());
+        assert_same(&exports(library, "cu"), &declared_symbols());
     }
 }
 
@@ -93,6 +101,7 @@ fn predicate(type_name: &str) -> String {
     let size = match type_name {
         "HostPtr" => return "AnyPointer".to_owned(),
         "DevicePtr" | "u64" => return "Word".to_owned(),
+        "Gpu" => return "Exactly<nvmlDevice_t>".to_owned(),
         "f32" => return "Plain<4, true>".to_owned(),
         "u8" => 1,
         "u16" => 2,
@@ -100,7 +109,10 @@ fn predicate(type_name: &str) -> String {
         "usize" => 8,
         "LaunchAttributeValue" => size_of::<LaunchAttributeValue>(),
         _ if constants().any(|group| group.name == type_name) => 4,
-        _ => match layouts().find(|layout| layout.name == type_name) {
+        _ => match layouts()
+            .chain(margay_nvml_abi::layouts())
+            .find(|layout| layout.name == type_name)
+        {
             Some(layout) => layout.size,
             None => panic!("the test does not know the size of {type_name}"),
         },

@@ -44,7 +44,7 @@ impl Toolkit {
         Self::read_api(include, DRIVER_INCLUDES, "CUresult")
     }
 
-    /// What `includes` declare. Their functions return `status`.
+    /// What `includes` declare. Their functions return `status`, and begin with the same two letters.
     pub fn read_api(include: PathBuf, includes: &'static str, status: &str) -> Self {
         let mut toolkit = Self {
             include,
@@ -58,13 +58,20 @@ impl Toolkit {
             fs::write(path, "").unwrap();
         }
         let search = format!("-I{}", stand_ins.path().display());
-        let text = toolkit.clang(&["-xc", "-E", "-P", "-dD", &search], GRAPHICS_INCLUDES);
+        let graphics = if status == "nvmlReturn_t" {
+            ""
+        } else {
+            GRAPHICS_INCLUDES
+        };
+        let text = toolkit.clang(&["-xc", "-E", "-P", "-dD", &search], graphics);
         let words: Vec<&str> = text
             .split(|c: char| !c.is_alphanumeric() && c != '_')
             .filter(|word| !word.is_empty())
             .collect();
         toolkit.symbols = (words.windows(2))
-            .filter(|pair| pair[0] == status && pair[1].starts_with("cu"))
+            .filter(|pair| {
+                pair[0] == status && pair[1].get(..2) == Some(&status[..2].to_lowercase())
+            })
             .map(|pair| pair[1].to_owned())
             .collect();
         toolkit.names = words.into_iter().map(str::to_owned).collect();

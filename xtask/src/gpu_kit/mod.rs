@@ -2,7 +2,10 @@
 //!
 //! The kit holds NVIDIA's samples and runtime, so it is for carrying there, not for publishing.
 
+mod libraries;
+
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -14,7 +17,7 @@ use crate::process::{Run, cargo};
 use crate::samples::{build_all, in_parallel};
 use crate::{dist, setup};
 
-const MAX_KIT_BYTES: u64 = 50 << 20;
+const MAX_KIT_BYTES: u64 = 60 << 20;
 const ROOM_FOR_LISTS: u64 = 64 << 10;
 /// A sample whose program and data come to more is left out.
 const MAX_SAMPLE_BYTES: u64 = 1 << 20;
@@ -55,19 +58,36 @@ pub fn rehearse() -> Result<()> {
     script.arg("--rehearse").current_dir(&kit.root).run()
 }
 
+/// Runs only the kit's PyTorch section, on the CPU backend of the PyTorch in `packages`.
+pub fn rehearse_pytorch(packages: &Path) -> Result<()> {
+    let kit = Kit::begin("target/gpu-kit-pytorch", true)?;
+    symlink(Dist::find()?.root(), kit.root.join("dist"))?;
+    let mut script = Command::new(kit.root.join("run"));
+    script
+        .env("PYTHONPATH", packages)
+        .env_remove("LD_LIBRARY_PATH");
+    script
+        .args(["--rehearse", "pytorch"])
+        .current_dir(&kit.root)
+        .run()
+}
+
 struct Kit {
     root: PathBuf,
     rehearsal: bool,
 }
 
 impl Kit {
-    fn assemble(folder: &str, rehearsal: bool) -> Result<Self> {
+    /// A kit that has only its scripts.
+    fn begin(folder: &str, rehearsal: bool) -> Result<Self> {
         let root = repository().join(folder);
         if root.exists() {
             fs::remove_dir_all(&root)?;
         }
         let kit = Self { root, rehearsal };
-        kit.add(&repository().join("tests/gpu-kit/run"), "run")?;
+        for script in ["run", "workloads.py"] {
+            kit.add(&repository().join("tests/gpu-kit").join(script), script)?;
+        }
         let mut git = Command::new("git");
         let revision = git
             .args(["describe", "--always", "--dirty"])
@@ -77,6 +97,11 @@ impl Kit {
             kit.root.join("revision"),
             revision.unwrap_or("an unknown revision".into()),
         )?;
+        Ok(kit)
+    }
+
+    fn assemble(folder: &str, rehearsal: bool) -> Result<Self> {
+        let kit = Self::begin(folder, rehearsal)?;
         kit.add_dist()?;
         kit.add_programs()?;
         kit.add_ptx_tests()?;
@@ -172,6 +197,7 @@ impl Kit {
             Ok(_) => {
                 let runtime = cache::toolkit_dir(12).join("lib/libcudart.so.12");
                 self.add(&runtime, "nvidia/libcudart.so.12")?;
+                self.add_library_samples()?;
                 self.add_samples_by(Compiler::Nvcc(12), "nvcc", &all)?
             }
             Err(error) if self.rehearsal => {
@@ -208,7 +234,7 @@ impl Kit {
             }
             let path = format!("{name}/{}", sample.name);
             let folder = self.add(&built?, format!("samples/{path}"))?;
-            prune_sample(&folder)?;
+            prune_sample(&folder, &[])?;
             Command::new("strip").arg(folder.join(sample.name)).run()?;
             let is_full = size_of_tree(&self.root)? + ROOM_FOR_LISTS > MAX_KIT_BYTES;
             if is_full || size_of_tree(&folder)? > MAX_SAMPLE_BYTES {
@@ -239,13 +265,17 @@ impl Kit {
     }
 }
 
-fn prune_sample(folder: &Path) -> Result<()> {
+/// Removes what running a sample does not need, but for files with the endings in `kept`.
+fn prune_sample(folder: &Path, kept: &[&str]) -> Result<()> {
     for entry in fs::read_dir(folder)? {
         let path = entry?.path();
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         if name == "doc" || name == ".vscode" {
             fs::remove_dir_all(&path)?;
-        } else if NOT_NEEDED.iter().any(|ending| name.ends_with(ending)) {
+        } else if NOT_NEEDED
+            .iter()
+            .any(|ending| name.ends_with(ending) && !kept.contains(ending))
+        {
             fs::remove_file(&path)?;
         }
     }
