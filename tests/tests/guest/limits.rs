@@ -1,42 +1,47 @@
 //! One client that goes to extremes. These need no guest, but share its stress program.
 
-use std::time::Duration;
+use std::process::Command;
 
+use margay_tests::Dist;
 use margay_tests::stress::length;
-use margay_tests::{Job, Place, Result, Runner};
 
 use crate::rig::program;
 
-fn run(case: &str, variable: (&str, &str)) -> Result<()> {
-    let job = Job::new(program("guest/stress.c")).args([case]);
-    let job = job.env(variable.0, variable.1);
-    let job = job.timeout(Duration::from_secs(length(600, 7200).into()));
-    Runner::new(Place::Margay, 1)?.run(&job)?.passed().map(drop)
+fn run(case: &str, variables: &[(&str, &str)]) {
+    let status = Command::new("timeout")
+        .args(["-sKILL", &length(900, 7200).to_string()])
+        .arg(Dist::find().unwrap().margay())
+        .args(["run", "--gpu=cpu", "--"])
+        .arg(program("guest/stress.c"))
+        .arg(case)
+        .envs(variables.iter().copied())
+        .status();
+    assert!(status.unwrap().success());
 }
 
 #[test]
-fn no_wakeup_is_lost_around_the_threshold_of_sleep() -> Result<()> {
+fn no_wakeup_is_lost_around_the_threshold_of_sleep() {
     let rounds = length(5000, 10_000_000).to_string();
-    run("calls_as_the_worker_falls_asleep", ("ROUNDS", &rounds))
+    run("calls_as_the_worker_falls_asleep", &[("ROUNDS", &rounds)]);
 }
 
 #[test]
 #[ignore = "it starts two thousand threads"]
-fn queues_run_out_and_come_back() -> Result<()> {
-    run("runs_out_of_queues_and_recovers", ("MARGAY_WAIT", "0"))
+fn queues_run_out_and_come_back() {
+    run("runs_out_of_queues_and_recovers", &[]);
 }
 
 #[test]
 #[ignore = "it makes four million events"]
-fn handles_run_out_and_come_back() -> Result<()> {
-    run("runs_out_of_handles_and_recovers", ("MARGAY_WAIT", "0"))
+fn handles_run_out_and_come_back() {
+    run("runs_out_of_handles_and_recovers", &[]);
 }
 
 #[test]
 #[ignore = "it needs more than 4 GiB of memory"]
-fn a_copy_may_exceed_4_gib() -> Result<()> {
+fn a_copy_may_exceed_4_gib() {
     run(
         "copies_more_than_4_gib_at_once",
-        ("MARGAY_CPU_MEMORY", "5GiB"),
-    )
+        &[("MARGAY_CPU_MEMORY", "5GiB")],
+    );
 }
