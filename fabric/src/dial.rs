@@ -5,11 +5,11 @@ use std::io::ErrorKind;
 use margay_wire::codec::{Message, Reader};
 use rustls::AlertDescription;
 
-use crate::NodeAddress;
 use crate::keys::Keys;
-use crate::link::LinkError;
+use crate::link::{LinkError, rdma};
 use crate::opening::{Offer, Opening, RemoteDevice};
 use crate::setup::Setup;
+use crate::{NodeAddress, Transport};
 
 /// Why a node cannot be used, with the cure.
 #[derive(Debug, thiserror::Error)]
@@ -65,6 +65,12 @@ pub fn survey(node: &NodeAddress, keys: &Keys) -> Result<Vec<RemoteDevice>, Unre
         .and_then(|(_, answer)| Ok(Offer::decode(&mut Reader::new(&answer))?.0))
         .map_err(|cause| Unreachable {
             node: node.clone(),
-            cause,
+            cause: match (&cause, node.transport) {
+                // The node's address may be behind a port that is down, which is the better clue.
+                (LinkError::Io(_) | LinkError::Silent, Transport::Rdma) => {
+                    rdma::check().err().unwrap_or(cause)
+                }
+                _ => cause,
+            },
         })
 }

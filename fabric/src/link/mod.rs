@@ -173,7 +173,7 @@ pub(crate) fn sleep_on(watched: &mut [PollFd<'_>], limit: Option<Duration>) -> i
 
 /// What stands for the RDMA link in a build without it.
 #[cfg(not(feature = "rdma"))]
-mod rdma {
+pub(crate) mod rdma {
     use super::{GatewayEnd, LinkError, RelayEnd};
     use crate::{Setup, Tuning};
 
@@ -181,6 +181,10 @@ mod rdma {
         LinkError::Failed(format!(
             "Margay on the {host} was built without RDMA: use tcp://"
         ))
+    }
+
+    pub fn check() -> Result<(), LinkError> {
+        Err(absent("client's host"))
     }
 
     pub fn connect(_: &mut Setup, _: Tuning) -> Result<RelayEnd, LinkError> {

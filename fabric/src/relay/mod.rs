@@ -70,7 +70,7 @@ impl RelayOptions {
 pub fn serve(options: &RelayOptions, control: Socket, supervision: Socket) -> ! {
     let (control, supervision) = (Incoming::new(control), Incoming::new(supervision));
     let hello = await_hello(&control, &supervision).unwrap_or_else(|error| end(Err(error)));
-    let (mut pump, requests) =
+    let (mut pump, mut requests) =
         connect(options).unwrap_or_else(|error| answer_and_end(&control, &refusal(error)));
     let gateway = Arc::clone(&requests.gateway);
     // Until the client has its hello's answer, a failure must reach it there and not in the log.

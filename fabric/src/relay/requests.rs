@@ -63,7 +63,7 @@ pub struct Requests {
 
 impl Requests {
     /// Serves the client's socket.
-    pub fn serve(mut self, socket: &Incoming) -> Result<Infallible, margay_control::Error> {
+    pub fn serve(&mut self, socket: &Incoming) -> Result<Infallible, margay_control::Error> {
         loop {
             self.await_request(socket)?;
             let outcome = self.carry_out(socket.next()?);

@@ -11,7 +11,7 @@ use rdma_sys::*;
 use crate::error::{returns_errno, sets_errno};
 use crate::{Domain, Endpoint, Error, Span, Token};
 
-/// A packet is sent again after 4.096 µs × 2¹⁷, so with the retries a cut shows within 5 to 9 s.
+/// A packet is sent again after 4.096 µs × 2¹⁷, so with the retries a cut shows after some 4 s.
 const ACK_TIMEOUT: u8 = 17;
 const RETRIES: u8 = 7;
 /// `RDMA_OPTION_ID` and `RDMA_OPTION_ID_ACK_TIMEOUT`, which rdma-sys leaves out.

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{io, slice};
 
 use rdma_sys::rdma_cm_event_type::{self as event_type, *};
@@ -14,6 +14,10 @@ use rustix::net::SocketAddrAny;
 use crate::error::sets_errno;
 use crate::library::{Library, text};
 use crate::{Error, Port};
+
+/// How long Linux is given to find a neighbour, each time. If the neighbour answers at once, Linux
+/// can miss that, and looks again only when the time is up.
+const ATTEMPT: Duration = Duration::from_millis(200);
 
 /// What each end shows the other as they connect.
 pub type Token = [u8; 16];
@@ -158,6 +162,17 @@ pub struct Endpoint {
 impl Endpoint {
     /// Finds the way from `port` to a [`Listener`].
     pub fn resolve(port: &Port, address: SocketAddr, deadline: Instant) -> Result<Self, Error> {
+        loop {
+            let start = Instant::now();
+            match Self::resolve_once(port, address, deadline) {
+                // Only an attempt that ran out of time is worth another.
+                Err(_) if start.elapsed() >= ATTEMPT / 2 && Instant::now() < deadline => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn resolve_once(port: &Port, address: SocketAddr, deadline: Instant) -> Result<Self, Error> {
         let endpoint = Self {
             id: Id::new()?,
             address,
@@ -165,20 +180,14 @@ impl Endpoint {
         let (library, id) = (endpoint.id.library, endpoint.id.raw.as_ptr());
         let mut from = SocketAddrAny::from(SocketAddr::new(port.address(), 0));
         let mut to = SocketAddrAny::from(address);
-        let left = deadline.saturating_duration_since(Instant::now());
-        let millis = left.as_millis().try_into().unwrap_or(i32::MAX).max(1);
+        let (from, to) = (from.as_mut_ptr().cast(), to.as_mut_ptr().cast());
+        let millis = |time: Duration| time.as_millis().try_into().unwrap_or(i32::MAX).max(1);
         // SAFETY: the id is live, and the addresses whole.
-        let started = unsafe {
-            (library.rdma_resolve_addr)(
-                id,
-                from.as_mut_ptr().cast(),
-                to.as_mut_ptr().cast(),
-                millis,
-            )
-        };
+        let started = unsafe { (library.rdma_resolve_addr)(id, from, to, millis(ATTEMPT)) };
         endpoint.finish(started, RDMA_CM_EVENT_ADDR_RESOLVED, deadline)?;
+        let left = deadline.saturating_duration_since(Instant::now());
         // SAFETY: the id is live.
-        let started = unsafe { (library.rdma_resolve_route)(id, millis) };
+        let started = unsafe { (library.rdma_resolve_route)(id, millis(left)) };
         endpoint.finish(started, RDMA_CM_EVENT_ROUTE_RESOLVED, deadline)?;
         Ok(endpoint)
     }

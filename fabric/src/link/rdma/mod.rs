@@ -24,7 +24,7 @@ use self::carrier::OneSided;
 use self::exposure::Registrations;
 use self::rails::{Offer, Rails};
 use self::stream::Messages;
-use super::{GatewayEnd, LinkError, RelayEnd};
+use super::{GatewayEnd, LinkError, RelayEnd, SILENCE_LIMIT};
 use crate::{Setup, Tuning};
 
 impl From<margay_verbs::Error> for LinkError {
@@ -49,8 +49,8 @@ impl Tokens {
         Ok(tokens)
     }
 
-    fn call(&self, connection: &Connection, deadline: Instant) -> Result<(), LinkError> {
-        match connection.connect(&self.call, deadline)? == self.answer {
+    fn call(&self, connection: &Connection) -> Result<(), LinkError> {
+        match connection.connect(&self.call, deadline())? == self.answer {
             true => Ok(()),
             false => Err(LinkError::Failed(
                 "another host than the authenticated node answered over RDMA: look for two ports with one IP address".into(),
@@ -59,32 +59,38 @@ impl Tokens {
     }
 }
 
+/// When a step that starts now must be over.
+fn deadline() -> Instant {
+    Instant::now() + SILENCE_LIMIT
+}
+
 /// The rail of each lane, in the order of connecting. Neighbours are on different rails.
 fn lane_rails(rails: usize, tuning: Tuning) -> impl Iterator<Item = usize> {
     (0..rails).cycle().take(rails * tuning.lanes())
 }
 
+/// Says why this host can make no link, if it cannot.
+pub(crate) fn check() -> Result<(), LinkError> {
+    rails::ports().map(drop)
+}
+
 /// Makes the client's end.
 pub fn connect(setup: &mut Setup, tuning: Tuning) -> Result<RelayEnd, LinkError> {
-    let (ports, deadline) = (rails::ports()?, setup.deadline());
+    let ports = rails::ports()?;
     let message = setup.receive()?;
     let mut reader = Reader::new(&message);
     let offers: Vec<Offer> = reader.list()?;
     reader.finish()?;
-    let (ports, chosen) = rails::choose(
-        ports,
-        &offers,
-        [setup.local_addr(), setup.peer_addr()],
-        deadline,
-    )?;
+    let (ports, chosen) = rails::choose(ports, &offers, [setup.local_addr(), setup.peer_addr()])?;
     // The gateway posts all the work on the lanes.
     let depths = Depths {
         send: 1,
         receive: 0,
     };
     let rails = Rails::new(ports, tuning, depths)?;
-    let resolve =
-        |rail: usize| Endpoint::resolve(rails.port(rail), offers[chosen[rail]].address(), deadline);
+    let resolve = |rail: usize| {
+        Endpoint::resolve(rails.port(rail), offers[chosen[rail]].address(), deadline())
+    };
     let stream = Messages::new(rails.port(0), resolve(0)?, tuning)?;
 
     let lanes = lane_rails(rails.count(), tuning).map(|rail| Ok((rail, Tokens::deal()?)));
@@ -98,11 +104,11 @@ pub fn connect(setup: &mut Setup, tuning: Tuning) -> Result<RelayEnd, LinkError>
     lanes.iter().for_each(|&(_, tokens)| plan.put(tokens));
     setup.send(&plan)?;
 
-    first.call(stream.connection(), deadline)?;
+    first.call(stream.connection())?;
     let mut connections = Vec::new();
     for (rail, tokens) in lanes {
         let connection = Connection::new(resolve(rail)?, rails.domain(rail), depths)?;
-        tokens.call(&connection, deadline)?;
+        tokens.call(&connection)?;
         connections.push(connection);
     }
     log::info!("RDMA to {} runs on {rails}", setup.peer_addr().ip());
@@ -114,7 +120,7 @@ pub fn connect(setup: &mut Setup, tuning: Tuning) -> Result<RelayEnd, LinkError>
 
 /// Makes the node's end.
 pub fn accept(setup: &mut Setup, tuning: Tuning) -> Result<GatewayEnd, LinkError> {
-    let (ports, deadline) = (rails::ports()?, setup.deadline());
+    let ports = rails::ports()?;
     if setup.local_addr().ip().to_canonical().is_loopback() {
         // A node that was told only of loopback must not listen on its adapters.
         return Err(LinkError::Failed(
@@ -146,19 +152,19 @@ pub fn accept(setup: &mut Setup, tuning: Tuning) -> Result<GatewayEnd, LinkError
     let mut next_caller = |rail: usize| -> Result<_, LinkError> {
         let tokens: Tokens = plan.get()?;
         Ok((
-            listeners[chosen[rail]].await_caller(&tokens.call, deadline)?,
+            listeners[chosen[rail]].await_caller(&tokens.call, deadline())?,
             tokens.answer,
         ))
     };
 
     let (endpoint, answer) = next_caller(0)?;
     let stream = Messages::new(rails.port(0), endpoint, tuning)?;
-    stream.connection().accept(&answer, deadline)?;
+    stream.connection().accept(&answer, deadline())?;
     let mut lanes = Vec::new();
     for rail in lane_rails(rails.count(), tuning) {
         let (endpoint, answer) = next_caller(rail)?;
         let connection = Connection::new(endpoint, rails.domain(rail), depths)?;
-        connection.accept(&answer, deadline)?;
+        connection.accept(&answer, deadline())?;
         lanes.push((rail, connection));
     }
     plan.finish()?;

@@ -74,7 +74,6 @@ pub fn choose(
     mut ports: Vec<Port>,
     offers: &[Offer],
     ends: [SocketAddr; 2],
-    deadline: Instant,
 ) -> Result<(Vec<Port>, Vec<usize>), LinkError> {
     let [ours, theirs] = ends.map(|end| end.ip().to_canonical());
     ports.sort_by_key(|port| port.address() != ours);
@@ -94,7 +93,7 @@ pub fn choose(
         let Some(port) = ports.iter().find(suits).filter(|_| is_free) else {
             continue;
         };
-        match Endpoint::resolve(port, address, deadline.min(Instant::now() + PATIENCE)) {
+        match Endpoint::resolve(port, address, Instant::now() + PATIENCE) {
             Ok(_) => {
                 near.push(port.clone());
                 far.push(index);
