@@ -1,8 +1,9 @@
 //! Has the two sides take turns, and prints their figures side by side.
 
-use std::io::{self, BufRead, BufReader, Write};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::io::{self, Write};
+use std::process::Command;
 
+use crate::side::Side;
 use crate::{Error, Work, median, ping_pong};
 
 /// How much to measure.
@@ -23,43 +24,8 @@ pub struct Sides {
     pub margay: Command,
 }
 
-struct Side {
-    child: Child,
-    answers: BufReader<ChildStdout>,
-}
-
-impl Side {
-    fn start(mut command: Command) -> Result<Self, Error> {
-        let mut child = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()?;
-        let answers = BufReader::new(child.stdout.take().ok_or(Error::Ended)?);
-        Ok(Self { child, answers })
-    }
-
-    fn time(&mut self, work: Work) -> Result<f64, Error> {
-        let asked = self
-            .child
-            .stdin
-            .as_mut()
-            .map(|requests| requests.write_all(format!("{work}\n").as_bytes()));
-        let mut answer = String::new();
-        asked.and_then(Result::ok).ok_or(Error::Ended)?;
-        self.answers.read_line(&mut answer)?;
-        answer.trim().parse().map_err(|_| Error::Ended)
-    }
-}
-
-impl Drop for Side {
-    fn drop(&mut self) {
-        // Waiting closes its input, which ends it. A failure has already shown as a missing answer.
-        let _ = self.child.wait();
-    }
-}
-
 /// The median of each of several measurements that take turns, after one turn of warming up.
-fn medians<const COUNT: usize>(
+pub(crate) fn medians<const COUNT: usize>(
     plan: Plan,
     mut turn: impl FnMut() -> Result<[f64; COUNT], Error>,
 ) -> Result<[f64; COUNT], Error> {

@@ -4,16 +4,26 @@
 //! turns, so that whatever else the machine is doing affects both, and medians are compared.
 
 mod comparison;
+mod cpu_cost;
+mod perftest;
 mod ping_pong;
+mod raw;
+mod remote;
 mod shares;
+mod side;
 mod subject;
+mod tune;
 mod work;
 
 pub use comparison::{Plan, Sides, compare_calls, compare_copies};
+pub use cpu_cost::{Loopback, report_cpu_cost};
 pub use ping_pong::echo;
+pub use raw::{Raw, serve_raw};
+pub use remote::{compare_delay, compare_remote_calls, compare_remote_copies};
 pub use shares::{compare_shares, contend};
 pub use subject::serve;
-pub use work::Work;
+pub use tune::tune;
+pub use work::{LARGEST_COPY, Work};
 
 /// Why a benchmark has no figure.
 #[derive(Debug, thiserror::Error)]
@@ -30,6 +40,12 @@ pub enum Error {
     /// A side ended, and has said why.
     #[error("a measuring process ended early")]
     Ended,
+    /// The raw link failed.
+    #[error("the raw link failed: {0}")]
+    Raw(#[from] margay_fabric::link::LinkError),
+    /// perftest gave no figure.
+    #[error("{0} gave no figure; is perftest installed on both hosts? {1}")]
+    Perftest(&'static str, String),
     /// A process or pipe failed.
     #[error(transparent)]
     Io(#[from] std::io::Error),

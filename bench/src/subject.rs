@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use margay_abi::*;
 
-use crate::work::COPY_SIZES;
+use crate::side::Turn;
 use crate::{Error, Work, median};
 
 /// Adds `n` to the counter at `a`, which for `n` of one is all that the counting driver does.
@@ -24,32 +24,43 @@ const KERNEL: &CStr = c".version 7.0
 /// How long one turn lasts, at least.
 const TURN: Duration = Duration::from_millis(20);
 /// Calls are timed in batches, so that reading the clock does not count.
-const BATCH: u32 = 100;
+pub(crate) const BATCH: u32 = 100;
 const LAUNCHES_IN_A_RUN: u32 = 2000;
 
-/// Does the work that each line of standard input names, and prints its time in seconds.
+/// Does the work that each line of standard input names, and prints its time in seconds and how
+/// often it was done. No copy may be larger than `largest_copy`.
 ///
 /// # Safety
 /// `driver` must name a library with the driver API.
-pub unsafe fn serve(driver: &CStr) -> Result<(), Error> {
+pub unsafe fn serve(driver: &CStr, largest_copy: usize) -> Result<(), Error> {
     // SAFETY: passed on to the caller.
-    let mut subject = Subject::new(unsafe { Driver::open(driver) }?)?;
+    let mut subject = Subject::new(unsafe { Driver::open(driver) }?, largest_copy)?;
     for line in io::stdin().lines() {
         let work = Work::named(&line?).ok_or(Error::Wrong("unknown work"))?;
-        writeln!(io::stdout(), "{}", subject.time(work)?)?;
+        let Turn {
+            seconds,
+            operations,
+        } = subject.time(work)?;
+        writeln!(io::stdout(), "{seconds} {operations}")?;
     }
     Ok(())
 }
 
-/// The median time of one of `count` operations that `batch` does, over one turn.
-fn time(count: u32, mut batch: impl FnMut() -> Result) -> Result<f64> {
+/// Repeats `batch`, which does `count` operations, for one turn.
+pub(crate) fn time<E>(
+    count: u32,
+    mut batch: impl FnMut() -> std::result::Result<(), E>,
+) -> std::result::Result<Turn, E> {
     let (turn, mut times) = (Instant::now(), Vec::new());
     while times.is_empty() || turn.elapsed() < TURN {
         let start = Instant::now();
         batch()?;
         times.push(start.elapsed().as_secs_f64() / f64::from(count));
     }
-    Ok(median(times))
+    Ok(Turn {
+        operations: times.len() as f64 * f64::from(count),
+        seconds: median(times),
+    })
 }
 
 fn repeat(count: u32, mut operation: impl FnMut() -> Result) -> Result {
@@ -69,12 +80,13 @@ struct Subject {
     stream: Stream,
     counter: DevicePtr,
     launched: u64,
+    largest_copy: usize,
     /// Pageable, then pinned.
     buffers: [Option<Buffers>; 2],
 }
 
 impl Subject {
-    fn new(driver: Driver) -> Result<Self> {
+    fn new(driver: Driver, largest_copy: usize) -> Result<Self> {
         let (mut context, mut module, mut kernel, mut stream, mut counter) = Default::default();
         // SAFETY: the pointers are to locals and constants.
         unsafe {
@@ -93,17 +105,19 @@ impl Subject {
             stream,
             counter,
             launched: 0,
+            largest_copy,
             buffers: [None, None],
         })
     }
 
-    fn time(&mut self, work: Work) -> Result<f64, Error> {
-        let seconds = match work {
+    fn time(&mut self, work: Work) -> Result<Turn, Error> {
+        let turn = match work {
             Work::WaitingCall => time(BATCH, || repeat(BATCH, || self.count().map(drop))),
             Work::DeferredLaunch => time(LAUNCHES_IN_A_RUN, || {
                 self.launch_and_wait(LAUNCHES_IN_A_RUN)
             }),
             Work::LaunchAndWait => time(BATCH, || repeat(BATCH, || self.launch_and_wait(1))),
+            Work::ThousandLaunches => time(1, || self.launch_and_wait(1000)),
             Work::AllocateAndFree => time(BATCH, || repeat(BATCH, || self.allocate_and_free())),
             Work::Copy {
                 pinned,
@@ -112,7 +126,7 @@ impl Subject {
             } => return self.time_copy(pinned, upward, len),
         }?;
         if self.count()? == self.launched {
-            Ok(seconds)
+            Ok(turn)
         } else {
             Err(Error::Wrong("not every launch ran once"))
         }
@@ -164,7 +178,7 @@ impl Subject {
     }
 
     fn allocate_buffers(&self, pinned: bool) -> Result<Buffers> {
-        let len = COPY_SIZES[COPY_SIZES.len() - 1];
+        let len = self.largest_copy;
         let host = || -> Result<&'static mut [u64]> {
             if !pinned {
                 return Ok(vec![0; len / 8].leak());
@@ -190,7 +204,10 @@ impl Subject {
     }
 
     /// Copies fresh data there and back, one way of which is timed, and compares.
-    fn time_copy(&mut self, pinned: bool, upward: bool, len: usize) -> Result<f64, Error> {
+    fn time_copy(&mut self, pinned: bool, upward: bool, len: usize) -> Result<Turn, Error> {
+        if len > self.largest_copy {
+            return Err(Error::Wrong("a copy is larger than its buffers"));
+        }
         let slot = usize::from(pinned);
         let buffers = self.buffers[slot]
             .take()
@@ -213,12 +230,14 @@ impl Subject {
         let up = || unsafe { self.driver.cuMemcpyHtoD_v2(*device, from, len) };
         // SAFETY: likewise.
         let down = || unsafe { self.driver.cuMemcpyDtoH_v2(to, *device, len) };
-        let seconds = match upward {
-            true => time(1, up).and_then(|seconds| down().map(|()| seconds)),
+        let mut turn = match upward {
+            true => time(1, up).and_then(|turn| down().map(|()| turn)),
             false => up().and_then(|()| time(1, down)),
         }?;
+        // The copy the other way.
+        turn.operations += 1.0;
         if source == destination {
-            Ok(seconds)
+            Ok(turn)
         } else {
             Err(Error::Wrong("a copy changed its data"))
         }

@@ -3,7 +3,9 @@
 use std::fmt;
 
 /// The sizes of the copies.
-pub(crate) const COPY_SIZES: [usize; 4] = [64 << 10, 1 << 20, 16 << 20, 256 << 20];
+const COPY_SIZES: [usize; 4] = [64 << 10, 1 << 20, 16 << 20, LARGEST_COPY];
+/// No copy is larger.
+pub const LARGEST_COPY: usize = 256 << 20;
 
 /// One operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,6 +16,8 @@ pub enum Work {
     DeferredLaunch,
     /// A launch, and a wait for it.
     LaunchAndWait,
+    /// A thousand launches, and a wait for them.
+    ThousandLaunches,
     /// Allocating device memory and freeing it.
     AllocateAndFree,
     /// A blocking copy.
@@ -36,9 +40,13 @@ impl Work {
     ];
 
     pub(crate) fn copies() -> impl Iterator<Item = Self> {
+        Self::copies_of(COPY_SIZES.into_iter())
+    }
+
+    fn copies_of(sizes: impl Iterator<Item = usize> + Clone) -> impl Iterator<Item = Self> {
         let kinds = [(true, true), (true, false), (false, true), (false, false)];
-        kinds.into_iter().flat_map(|(pinned, upward)| {
-            COPY_SIZES.map(|len| Self::Copy {
+        kinds.into_iter().flat_map(move |(pinned, upward)| {
+            sizes.clone().map(move |len| Self::Copy {
                 pinned,
                 upward,
                 len,
@@ -46,11 +54,23 @@ impl Work {
         })
     }
 
-    /// The work that is displayed as `name`.
+    /// A copy between pinned memory and the device.
+    pub(crate) fn pinned_copy(upward: bool, len: usize) -> Self {
+        Self::Copy {
+            pinned: true,
+            upward,
+            len,
+        }
+    }
+
+    /// The work that is displayed as `name`. A copy's size is a power of two.
     pub(crate) fn named(name: &str) -> Option<Self> {
         Self::CALLS
             .into_iter()
-            .chain(Self::copies())
+            .chain([Self::ThousandLaunches])
+            .chain(Self::copies_of(
+                (12..=LARGEST_COPY.ilog2()).map(|power| 1 << power),
+            ))
             .find(|work| work.to_string() == name)
     }
 }
@@ -61,6 +81,7 @@ impl fmt::Display for Work {
             Self::WaitingCall => f.pad("a call that waits"),
             Self::DeferredLaunch => f.pad("a launch in a long run"),
             Self::LaunchAndWait => f.pad("a launch and a wait"),
+            Self::ThousandLaunches => f.pad("1,000 launches and a wait"),
             Self::AllocateAndFree => f.pad("an allocation and a free"),
             Self::Copy {
                 pinned,
@@ -69,13 +90,16 @@ impl fmt::Display for Work {
             } => {
                 let memory = if pinned { "pinned" } else { "pageable" };
                 let direction = if upward { "to" } else { "from" };
-                let (count, unit) = if len < 1 << 20 {
-                    (len >> 10, "KiB")
-                } else {
-                    (len >> 20, "MiB")
-                };
-                f.pad(&format!("{memory}, {direction} the device, {count} {unit}"))
+                f.pad(&format!("{memory}, {direction} the device, {}", size(len)))
             }
         }
+    }
+}
+
+/// A size in whole KiB or MiB.
+pub(crate) fn size(len: usize) -> String {
+    match len.is_multiple_of(1 << 20) {
+        true => format!("{} MiB", len >> 20),
+        false => format!("{} KiB", len >> 10),
     }
 }

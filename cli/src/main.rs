@@ -17,6 +17,7 @@ mod run;
 mod signals;
 mod smi;
 mod tables;
+mod tune;
 mod vm;
 mod worker;
 
@@ -52,6 +53,8 @@ enum Command {
     Smi(smi::Args),
     /// Measure what Margay adds to the same work on the driver alone
     Bench(bench::Args),
+    /// Find the numbers that suit the link to a node, and save them
+    Tune(tune::Args),
     #[command(hide = true)]
     GuestAgent,
     #[command(hide = true)]
@@ -76,6 +79,7 @@ fn main() -> ExitCode {
         Command::Attach(args) => attach::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Smi(args) => smi::run(&args),
+        Command::Tune(args) => tune::run(&args),
         Command::GuestAgent => vm::agent(),
         Command::Worker(args) => worker::run(args),
     };

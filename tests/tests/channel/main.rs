@@ -19,6 +19,11 @@ fn the_benchmark_prints_each_figure() -> Result<()> {
         "ping-pongs added",
         "a call that waits",
         "pinned, from the device, 1 MiB",
+        "plain TCP on loopback",
+        "TLS on loopback",
+        "a call that waits; raw sleeps",
+        "ns for a byte",
+        "1,000 launches and a wait",
     ];
     rows.into_iter()
         .try_fold(outcome, |outcome, row| outcome.printed(row))
