@@ -77,9 +77,8 @@ fn replacement<'a>(wanted: &CStr, step: c_uint, buffer: &'a mut [u8]) -> Option<
     if name.major.is_empty() && !name.stem.starts_with(b"libmargay-") {
         // Only the file that such a link leads to says which version is meant.
         // SAFETY: `wanted` is a C string, and `target` has room for any path.
-        if !is_path
-            || unsafe { libc::realpath(wanted.as_ptr(), target.as_mut_ptr().cast()) }.is_null()
-        {
+        let mut follow = || unsafe { libc::realpath(wanted.as_ptr(), target.as_mut_ptr().cast()) };
+        if !is_path || follow().is_null() {
             return None;
         }
         name = Name::of(CStr::from_bytes_until_nul(&target).ok()?.to_bytes())?;
