@@ -193,7 +193,8 @@ static pid_t join_crowd(volatile unsigned *rounds, unsigned seed) {
     }
 }
 
-/* Keeps $CLIENTS at work, and kills them at random from when all work until its input ends. */
+/* Keeps $CLIENTS at work, and kills them at random from when the file `go` exists until its input
+ * ends. */
 CASE(crowd) {
     const size_t size = setting("CLIENTS");
     volatile unsigned *const rounds = map(size * sizeof *rounds, MAP_SHARED, -1);
@@ -217,7 +218,7 @@ CASE(crowd) {
             if (working == size && ++phase == KILLING) say_ready();
             continue;
         }
-        kill(clients[(size_t)rand_r(&seed) % size], SIGKILL);
+        if (access("go", F_OK) == 0) kill(clients[(size_t)rand_r(&seed) % size], SIGKILL);
         if (input_has_ended(rand_r(&seed) % 2000)) {
             /* Each must get on again, so none was starved. */
             for (size_t i = 0; i < size; i++) total += __sync_lock_test_and_set(&rounds[i], 0);

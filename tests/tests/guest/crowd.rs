@@ -1,5 +1,6 @@
 //! Many clients in several guests on one node, killed at random from inside and from outside.
 
+use std::fs::File;
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -18,7 +19,7 @@ fn figure(report: &str, word: &str) -> u32 {
 /// Kills the node's workers at random until the time is up, and returns how many.
 fn kill_workers(node: &Host, duration: Duration) -> u32 {
     let (mut random, end, mut kills) = (stress::random(0), Instant::now() + duration, 0);
-    while kills < 3 || Instant::now() < end {
+    while kills < 5 || Instant::now() < end {
         if let Some(worker) = random.choice(node.workers()) {
             let worker = Pid::from_raw(worker.parse().unwrap()).unwrap();
             kills += u32::from(kill_process(worker, Signal::KILL).is_ok());
@@ -67,6 +68,9 @@ fn crowd(guests: usize, clients_each: usize, duration: Duration) {
         drop(gathered);
         assert_eq!(all_gathered.iter().count(), guests);
         eventually(|| node.workers().len() >= guests * clients_each);
+        for host in &hosts {
+            File::create(host.folder.path().join("go")).unwrap();
+        }
         let kills = kill_workers(&node, duration);
         drop(stoppers);
         let reports = crowds.into_iter().map(|crowd| crowd.join().unwrap());
