@@ -39,6 +39,12 @@ impl Job {
         self
     }
 
+    /// Has another command run it, such as `margay run --`.
+    pub fn behind(mut self, words: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.command.splice(..0, words.into_iter().map(Into::into));
+        self
+    }
+
     /// Sets a variable for the program.
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.environment.push(format!("{name}={value}"));
@@ -65,6 +71,16 @@ pub enum Ending {
     Status(i32),
     /// It was stopped at its time limit.
     TimedOut,
+}
+
+impl Ending {
+    /// What the status of `timeout` means, after `time` of `limit`.
+    pub(crate) fn of(status: i32, time: Duration, limit: Duration) -> Self {
+        match status {
+            124 | 137 if time >= limit => Self::TimedOut,
+            _ => Self::Status(status),
+        }
+    }
 }
 
 impl fmt::Display for Ending {

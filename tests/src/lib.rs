@@ -13,6 +13,7 @@ mod remote;
 mod runner;
 pub mod samples;
 mod shell;
+pub mod soft_roce;
 pub mod stress;
 
 use std::process::ExitCode;

@@ -127,14 +127,9 @@ impl Runner {
         let time = start.elapsed();
         *slot = Some(shell);
 
-        let timed_out = matches!(status, 124 | 137) && time >= job.timeout;
         Ok(Outcome {
             command,
-            ending: if timed_out {
-                Ending::TimedOut
-            } else {
-                Ending::Status(status)
-            },
+            ending: Ending::of(status, time, job.timeout),
             stdout: read_text(&folder.join(".stdout"))?,
             stderr: read_text(&folder.join(".stderr"))?,
             time,

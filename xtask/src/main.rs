@@ -1,6 +1,7 @@
 //! `cargo xtask`: sets up, builds and tests Margay.
 
 mod bench_cpu;
+mod bench_remote;
 mod check;
 mod coverage;
 mod dist;
@@ -35,6 +36,12 @@ enum Task {
     Demo,
     /// Time the CPU device beside PoCL and Intel's OpenCL runtime
     BenchCpu,
+    /// Time remote GPUs over loopback TCP, and over Soft-RoCE between two guests
+    BenchRemote {
+        /// Take few samples, to check that it all works
+        #[arg(long)]
+        quick: bool,
+    },
     /// Run the tests
     Test {
         /// Run the slow ones too
@@ -73,6 +80,7 @@ fn run(task: Task) -> Result<()> {
         Task::Dist { only } => dist::build(&only),
         Task::Samples(args) => samples::run(&args),
         Task::BenchCpu => bench_cpu::run(),
+        Task::BenchRemote { quick } => bench_remote::run(quick),
         Task::Demo => check::demo(),
         Task::Test { full } => check::test(full),
         Task::Stress(args) => stress::run(&args),

@@ -29,6 +29,18 @@ const BASE_PACKAGES: &[&str] = &[
     "zstd",
 ];
 
+/// What building rdma-sys needs. `.cargo/config.toml` says why it is this libclang.
+const VERBS_PACKAGES: &[&str] = &[
+    "libclang-common-15-dev",
+    "libclang1-15",
+    "libibverbs-dev",
+    "librdmacm-dev",
+    "pkgconf",
+];
+
+/// What the guests that run RDMA in software need. They see this machine's files.
+pub const SOFT_ROCE_PACKAGES: &[&str] = &["ibverbs-providers", "iproute2", "librdmacm1"];
+
 /// What cudaOpenMP needs besides.
 const OPENMP_PACKAGES: &[&str] = &["libomp-22-dev"];
 
@@ -91,7 +103,7 @@ const SAMPLES_PACKAGE: &str = "nvidia-cuda-samples";
 
 /// Installs what the demonstration needs.
 pub fn base() -> Result<()> {
-    install_packages(BASE_PACKAGES)?;
+    install_packages(&[BASE_PACKAGES, VERBS_PACKAGES].concat())?;
     provide("CUDA 12.9's headers", &cache::sdk_dir(), SDK_WHEELS, sdk)?;
     provide(
         "NVIDIA's CUDA samples",
@@ -141,12 +153,13 @@ fn merge_headers(packages: &[&str], folder: &Path) -> Result<()> {
 
 /// Installs what the linters need.
 pub fn linters() -> Result<()> {
-    install_packages(LINTER_PACKAGES)
+    install_packages(&[LINTER_PACKAGES, VERBS_PACKAGES].concat())
 }
 
 /// Installs what the tests need, and with `slow` what the full tests do.
 pub fn tests(slow: bool) -> Result<()> {
     samples(slow)?;
+    install_packages(SOFT_ROCE_PACKAGES)?;
     outside_clients(slow)?;
     provide(
         "nvcc 13.0",
