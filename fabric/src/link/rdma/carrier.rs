@@ -3,15 +3,16 @@
 use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
 use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
 use margay_verbs::{Access, Buffer, Completion, Connection, Depths, Operation, Region, Remote};
 use margay_wire::codec::Malformed;
 use margay_wire::patience::Patience;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags};
 
 use super::rails::Rails;
 use crate::Tuning;
-use crate::link::{Carrier, Grant, Job, LinkError, Moves};
+use crate::link::{Carrier, Grant, Job, LinkError, Moves, SILENCE_LIMIT, sleep_on};
 
 /// A move is cut into a stripe for each rail, but none shorter than this.
 const SHORTEST_STRIPE: usize = 64 << 10;
@@ -19,6 +20,8 @@ const SHORTEST_STRIPE: usize = 64 << 10;
 const DEEPEST_LANE: usize = 256;
 /// The work requests of a delivery, which is the most that a stripe takes.
 const REQUESTS_PER_STRIPE: usize = 2;
+/// How often lanes that have work are looked at, in case one has stalled.
+const WATCH: Duration = Duration::from_millis(500);
 
 /// A part of a move that one operation carries.
 #[derive(Clone, Copy)]
@@ -40,6 +43,8 @@ struct Lane {
     /// They complete in this order.
     stripes: VecDeque<Stripe>,
     bytes_in_flight: u64,
+    /// When it last finished a stripe, or got one while it had none.
+    moved: Instant,
 }
 
 /// Carries out one worker's moves.
@@ -90,6 +95,7 @@ impl OneSided {
             rail,
             stripes: VecDeque::new(),
             bytes_in_flight: 0,
+            moved: Instant::now(),
         };
         let scratch = rails
             .domains()
@@ -116,13 +122,27 @@ impl OneSided {
     /// Does all that can be done at once, and returns whether there was anything.
     fn step(&mut self, moves: &Moves) -> Result<bool, LinkError> {
         let jobs_before = self.jobs_taken;
+        let now = Instant::now();
         let has_completed = self.reap(moves)?;
+        self.check_lanes(now)?;
         self.dispatch()?;
         while let Some(job) = moves.try_next()? {
             self.cut(job, moves)?;
             self.dispatch()?;
         }
         Ok(has_completed || self.jobs_taken > jobs_before)
+    }
+
+    /// Heartbeats cross only the first rail, and not every adapter gives up on a dead one in time.
+    fn check_lanes(&self, now: Instant) -> Result<(), LinkError> {
+        let mut busy = self.lanes.iter().filter(|lane| !lane.stripes.is_empty());
+        match busy.find(|lane| now.saturating_duration_since(lane.moved) >= SILENCE_LIMIT) {
+            Some(lane) => Err(LinkError::Failed(format!(
+                "the rail from the node's {} has stalled: check its cable, or leave it out of MARGAY_RAILS",
+                self.rails.port(lane.rail)
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// Queues a job's stripes.
@@ -218,6 +238,9 @@ impl OneSided {
         } else {
             lane.connection.post([(Operation::Read(near, far), id)])?;
         }
+        if lane.stripes.is_empty() {
+            lane.moved = Instant::now();
+        }
         lane.bytes_in_flight += u64::from(stripe.len);
         lane.stripes.push_back(stripe);
         Ok(())
@@ -239,6 +262,7 @@ impl OneSided {
             };
             let lane = lane.ok_or(UNASKED)?;
             let stripe = lane.stripes.pop_front().ok_or(UNASKED)?;
+            lane.moved = Instant::now();
             lane.bytes_in_flight -= u64::from(stripe.len);
             self.carried[lane.rail][usize::from(stripe.is_delivery)] += u64::from(stripe.len);
             let (_, unfinished) = self.jobs.get_mut(&stripe.job).ok_or(UNASKED)?;
@@ -268,7 +292,7 @@ impl OneSided {
         let mut sources: Vec<_> = sources
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
             .collect();
-        rustix::io::retry_on_intr(|| poll(&mut sources, None))?;
+        sleep_on(&mut sources, (!self.jobs.is_empty()).then_some(WATCH))?;
         for (domain, source) in domains.iter().zip(&sources) {
             if !source.revents().is_empty() {
                 domain.clear();
