@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use margay_tests::{Dist, repository};
 
 use crate::process::{Run, cargo};
+use crate::setup;
 
 /// How a path in the distribution is made.
 enum Source {
@@ -107,6 +108,7 @@ pub fn build(only: &[String]) -> Result<()> {
         _ => ("release", "release"),
     };
     if !flags.is_empty() {
+        setup::install_packages(setup::VERBS_PACKAGES)?;
         cargo(&["build", "--profile", profile]).args(flags).run()?;
     }
 

@@ -30,7 +30,7 @@ const BASE_PACKAGES: &[&str] = &[
 ];
 
 /// What building rdma-sys needs. `.cargo/config.toml` says why it is this libclang.
-const VERBS_PACKAGES: &[&str] = &[
+pub const VERBS_PACKAGES: &[&str] = &[
     "libclang-common-15-dev",
     "libclang1-15",
     "libibverbs-dev",
