@@ -77,11 +77,18 @@ impl Runner {
     pub fn over_tcp(mut self, groups: &[&[usize]]) -> Result<Self> {
         let keys = self.scratch.path().join("keys");
         RemoteNode::make_keys(&keys)?;
+        let mut taken = self.gpus.len() - groups.iter().map(|group| group.len()).sum::<usize>();
         for group in groups {
-            let gpus: Vec<_> = group.iter().map(|&at| self.gpus[at].clone()).collect();
+            // A CPU device's identity follows from its position on its host, so each node leaves
+            // unused the positions that the local host and earlier nodes have taken.
+            let are_cpus = group.iter().all(|&at| self.gpus[at] == "cpu");
+            let unused = if are_cpus { taken } else { 0 };
+            taken += group.len();
+            let mut gpus = vec!["cpu".to_owned(); unused];
+            gpus.extend(group.iter().map(|&at| self.gpus[at].clone()));
             let node = RemoteNode::start(&keys, &gpus)?;
             for (index, &at) in group.iter().enumerate() {
-                self.gpus[at] = node.gpu(index);
+                self.gpus[at] = node.gpu(unused + index);
             }
             self.nodes.push(node);
         }

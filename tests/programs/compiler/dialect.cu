@@ -3,7 +3,9 @@
 
 #include "check.h"
 
+#ifndef __clang__
 #pragma nv_diag_suppress static_var_with_dynamic_init
+#endif
 
 struct Tally {
     int count;

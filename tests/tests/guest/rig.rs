@@ -120,7 +120,7 @@ impl Host {
         let children: String = children.flat_map(fs::read_to_string).collect();
         let is_worker = |child: &&str| {
             let command = fs::read_to_string(format!("/proc/{child}/cmdline"));
-            !command.is_ok_and(|command| command.contains("--monitor"))
+            !command.is_ok_and(|command| command.contains("\0monitor\0"))
         };
         let workers = children.split_whitespace().filter(is_worker);
         workers.map(str::to_owned).collect()

@@ -116,7 +116,12 @@ impl Rig {
     /// Waits until the node has no worker, no queue pair and no registered memory.
     pub fn await_idle_node(&self) -> Result<()> {
         let script = r#"node=$(cat /run/node)
-            until [ -z "$(cat /proc/$node/task/*/children; rdma resource show qp pid $node)" ] &&
+            workers() {
+                for child in $(cat /proc/$node/task/*/children); do
+                    grep -qzx monitor /proc/$child/cmdline || echo $child
+                done
+            }
+            until [ -z "$(workers; rdma resource show qp pid $node)" ] &&
                 grep -q 'VmPin:\s*0 kB' /proc/$node/status; do sleep 0.2; done"#;
         self.pair.node.sh(script).map(drop)
     }
