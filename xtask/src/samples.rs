@@ -18,6 +18,10 @@ const CORE_TARGET: usize = 90;
 /// A reason is cut to this many characters; the sample's log has it all.
 const REASON_WIDTH: usize = 100;
 
+/// Samples in which the host and a running kernel change the same memory, though a remote device
+/// says that it cannot do that. They run over TCP only when named.
+const NEED_LIVE_HOST_MEMORY: &[&str] = &["systemWideAtomics"];
+
 const VERDICTS: [(Verdict, &str); 5] = [
     (Verdict::Verified, "verified"),
     (Verdict::Ran, "ran"),
@@ -91,7 +95,10 @@ impl Args {
             (true, false) => Pace::Quick,
             (false, _) => Pace::Slow,
         };
-        let is_chosen = |sample: &Sample| sample.group == "core" && sample.pace <= slowest;
+        let is_chosen = |sample: &Sample| {
+            let cannot_pass = self.tcp && NEED_LIVE_HOST_MEMORY.contains(&sample.name);
+            sample.group == "core" && sample.pace <= slowest && !cannot_pass
+        };
         Ok(samples::all().filter(is_chosen).collect())
     }
 }
