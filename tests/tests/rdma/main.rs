@@ -227,7 +227,10 @@ fn the_whole_chain_works(rig: &mut Rig) -> Result<()> {
     let mut run = margay_run(&rig.pair, "keys", 1);
     run.splice(2..2, ["--vm", "--memory=256M", accel].map(String::from));
     let script = r#"test -c /dev/margay0 && test ! -e /dev/infiniband && exec "$0" copies_once"#;
-    let job = Job::new(&rig.client)
+    // The inner guest's user is not root, and may be unable to enter the cache.
+    let client = rig.pair.folder().join("client");
+    std::fs::copy(&rig.client, &client).on_file(&client)?;
+    let job = Job::new(client)
         .behind(["sh", "-c", script])
         .behind(run)
         .timeout(SLOW);
