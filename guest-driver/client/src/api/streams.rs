@@ -13,6 +13,10 @@ use crate::route::site_of_stream;
 use crate::session::session;
 use crate::{callbacks, couriers, forward, thread};
 
+/// With this many streams and events, half of a worker's limit on handles, creating one waits. A
+/// refusal then comes from that call, and does not stay with the context.
+const MAX_UNASKED: usize = 1 << 21;
+
 /// Creates a stream or an event in the current context.
 fn create<H: Handle>(
     created: Out<'_, H>,
@@ -22,7 +26,10 @@ fn create<H: Handle>(
 ) -> Result {
     let session = session()?;
     created.require()?;
-    let is_valid = is_valid && session.registry.read().active_context().is_some();
+    let registry = session.registry.read();
+    let is_valid =
+        is_valid && registry.active_context().is_some() && registry.members.count() < MAX_UNASKED;
+    drop(registry);
     call(Wait::unless(is_valid))?;
     let context = thread::context();
     session
