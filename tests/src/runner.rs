@@ -23,9 +23,6 @@ pub enum Place {
 }
 
 impl Place {
-    /// Every place, from the simplest.
-    pub const ALL: [Self; 3] = [Self::Native, Self::Margay, Self::Guest];
-
     /// The word for it in the names of tests.
     pub fn name(self) -> &'static str {
         match self {
