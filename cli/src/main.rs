@@ -19,6 +19,7 @@ mod smi;
 mod tables;
 mod tune;
 mod vm;
+mod vmm;
 mod worker;
 
 use std::process::ExitCode;

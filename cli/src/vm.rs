@@ -11,7 +11,7 @@ use std::{env, io, panic, thread};
 use anyhow::{Context, Result};
 use margay_hub::Placement;
 use margay_node::{Installation, Size};
-use margay_vm::{Accel, Attachment, Error, Guest, Image, Job, Machine, Streams};
+use margay_vm::{Accel, Attachment, Error, Guest, Image, Job, Machine, Ram, Streams};
 
 use crate::{backend, signals};
 
@@ -50,10 +50,10 @@ impl GuestArgs {
         let image = Image::find(&installation.libraries().join("guest"), &self.kernel)?;
         let attachment = Attachment {
             socket,
-            memory: &self.memory.for_qemu(),
             modern_qemu: None,
         };
-        let options = attachment.qemu_options().into_iter();
+        let ram = Ram::plain(self.memory.mib()).qemu_options();
+        let options = ram.into_iter().chain(attachment.qemu_options());
         let half = thread::available_parallelism().map_or(1, |cores| cores.get() / 2);
         Ok(Machine {
             accel: match self.accel {

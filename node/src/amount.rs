@@ -32,9 +32,9 @@ impl Size {
         self.0
     }
 
-    /// As QEMU spells it.
-    pub fn for_qemu(self) -> String {
-        format!("{}M", self.0 / MIB)
+    /// In whole MiB.
+    pub fn mib(self) -> u64 {
+        self.0 / MIB
     }
 
     fn read(text: &str) -> Option<Self> {
@@ -175,7 +175,7 @@ mod tests {
         ] {
             assert_eq!(text.parse(), Ok(Size(4 << 30)), "{text}");
         }
-        assert_eq!("1.5G".parse::<Size>().unwrap().for_qemu(), "1536M");
+        assert_eq!("1.5G".parse::<Size>().unwrap().mib(), 1536);
         assert_eq!(Size(1536 << 20).to_string(), "1536MiB");
     }
 

@@ -15,7 +15,7 @@ mod job;
 mod qemu;
 
 pub use accel::Accel;
-pub use attach::Attachment;
+pub use attach::{Attachment, QemuOption, Ram};
 pub use error::Error;
 pub use guest::{Guest, Streams};
 pub use image::Image;
