@@ -20,6 +20,7 @@ mod toolchain;
 use std::env;
 
 pub use error::Error;
+pub use flags::help;
 pub use toolchain::{CLANG, cache_dir, sdk_dir};
 
 /// Rises whenever the same command line comes to produce different output, for build caches.

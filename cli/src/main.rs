@@ -4,18 +4,24 @@ mod attach;
 mod backend;
 mod bench;
 mod bench_shares;
+mod bundle;
 mod cc;
+mod clients;
 mod keys;
 mod listen;
 mod logger;
+mod manual;
 mod node;
 mod node_args;
 mod operate;
 mod placement;
 mod relay;
 mod run;
+mod serve;
 mod signals;
 mod smi;
+mod socket;
+mod systemd;
 mod tables;
 mod tune;
 mod vm;
@@ -42,6 +48,8 @@ enum Command {
     Cc(cc::Args),
     /// Be the vhost-user device for one VM
     Backend(backend::Args),
+    /// Give GPUs to the programs that connect to a socket, as those in containers do
+    Serve(serve::Args),
     /// Lend this host's GPUs, with quotas and shares
     Node(node::Args),
     #[command(flatten)]
@@ -56,6 +64,10 @@ enum Command {
     Bench(bench::Args),
     /// Find the numbers that suit the link to a node, and save them
     Tune(tune::Args),
+    /// Print the completions for a shell
+    Completions(manual::CompletionsArgs),
+    #[command(hide = true)]
+    Manual(manual::PagesArgs),
     #[command(hide = true)]
     GuestAgent,
     #[command(hide = true)]
@@ -68,10 +80,19 @@ enum Command {
 
 fn main() -> ExitCode {
     logger::install();
-    let result = match Cli::parse_from(smi::arguments()).command {
+    let result = bundle::hand_over().and_then(|()| run(Cli::parse_from(smi::arguments()).command));
+    result.unwrap_or_else(|error| {
+        eprintln!("margay: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
         Command::Run(args) => run::run(&args),
         Command::Cc(args) => cc::run(&args),
         Command::Backend(args) => backend::run(&args),
+        Command::Serve(args) => serve::run(&args),
         Command::Node(args) => node::run(&args),
         Command::Keys(args) => keys::run(&args),
         Command::Relay(args) => relay::run(args),
@@ -81,11 +102,9 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(&args),
         Command::Smi(args) => smi::run(&args),
         Command::Tune(args) => tune::run(&args),
+        Command::Completions(args) => manual::completions(&args),
+        Command::Manual(args) => manual::pages(&args),
         Command::GuestAgent => vm::agent(),
         Command::Worker(args) => worker::run(args),
-    };
-    result.unwrap_or_else(|error| {
-        eprintln!("margay: {error:#}");
-        ExitCode::FAILURE
-    })
+    }
 }

@@ -16,7 +16,7 @@ use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
 
 use crate::listen::ListenArgs;
 use crate::node_args::{ConfigArgs, socket_from_environment};
-use crate::signals;
+use crate::{signals, systemd};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -94,6 +94,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         );
     }
     args.remote.start(&node, &settings)?;
+    systemd::report_ready();
     loop {
         let mut signal = [0];
         signals.read_exact(&mut signal)?;

@@ -9,11 +9,11 @@ use std::process::{Child, Command, ExitCode, ExitStatus};
 
 use anyhow::{Context, Result, ensure};
 use margay_control::{Listener, SOCKET_VARIABLE};
-use margay_hub::{Crew, Placement};
+use margay_hub::Placement;
 use margay_node::{Installation, Origin, private_folder};
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
+use crate::clients::Clients;
 use crate::placement::PlacementArgs;
 use crate::{signals, vm};
 
@@ -49,7 +49,7 @@ fn library_variables() -> Result<Vec<(OsString, OsString)>> {
     let libraries = Installation::current()?.libraries().to_owned();
     ensure!(
         libraries.join("libcuda.so.1").exists(),
-        "Margay's libraries are not in {libraries:?}: run the margay that `cargo xtask dist` puts in target/dist/bin"
+        "Margay's libraries are not in {libraries:?}: run the margay that a package installs, or that `cargo xtask dist` puts in target/dist/bin"
     );
     let audit = libraries.join("libmargay-audit.so");
     let prepend = |(name, path): (&str, _)| {
@@ -90,26 +90,13 @@ pub fn host(placement: &Placement, command: &mut Command) -> Result<ExitStatus> 
         .spawn()
         .with_context(|| format!("cannot run {program:?}"))?;
     let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
-    let mut workers: Vec<Crew> = Vec::new();
+    let mut clients = Clients::new(&tenant, &listener);
     loop {
-        let fds = [pidfd.as_fd(), signals.as_fd(), listener.as_fd()]
-            .into_iter()
-            .chain(workers.iter().map(AsFd::as_fd));
-        let mut watched: Vec<_> = fds
-            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
-            .collect();
-        rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
-        let ready: Vec<_> = watched.iter().map(|fd| !fd.revents().is_empty()).collect();
-        let [ended, signalled, connected, workers_ended @ ..] = &ready[..] else {
-            unreachable!("three descriptors come first")
-        };
-
-        let mut workers_ended = workers_ended.iter();
-        workers.retain(|_| workers_ended.next() != Some(&true));
-        if *ended {
+        let [ended, signalled] = clients.serve_until([pidfd.as_fd(), signals.as_fd()])?;
+        if ended {
             return Ok(child.wait()?);
         }
-        if *signalled {
+        if signalled {
             let mut number = [0];
             signals.read_exact(&mut number)?;
             // A terminal has already sent its signal to the program, which shares its foreground.
@@ -119,12 +106,6 @@ pub fn host(placement: &Placement, command: &mut Command) -> Result<ExitStatus> 
                 Signal::from_named_raw(number[0].into()).filter(|_| !from_terminal)
             {
                 pidfd_send_signal(&pidfd, signal)?;
-            }
-        }
-        if *connected {
-            match listener.accept().and_then(|client| tenant.start_on(client)) {
-                Ok(worker) => workers.push(worker),
-                Err(error) => log::error!("cannot start a worker: {error}"),
             }
         }
     }

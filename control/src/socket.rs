@@ -144,6 +144,12 @@ impl Listener {
     }
 }
 
+impl From<OwnedFd> for Listener {
+    fn from(listening: OwnedFd) -> Self {
+        Self(listening)
+    }
+}
+
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()

@@ -5,8 +5,10 @@
 //! that which can also end as skipped.
 
 pub mod cache;
+pub mod debian;
 mod dist;
 mod error;
+pub mod glibc;
 mod job;
 mod program;
 mod remote;

@@ -7,7 +7,9 @@ use std::path::PathBuf;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The kernel or the initramfs is missing.
-    #[error("no guest kernel and initramfs in {0:?}: `cargo xtask dist` builds them")]
+    #[error(
+        "no guest kernel and initramfs in {0:?}: `cargo xtask dist` builds them in a checkout, and --kernel takes such a folder"
+    )]
     NoImage(PathBuf),
     /// QEMU could not be executed.
     #[error("cannot run {0:?} ({1}): install qemu-system-x86, or name another in MARGAY_QEMU")]

@@ -9,12 +9,15 @@ use anyhow::{Context, Result, ensure};
 use margay_tests::{Dist, repository};
 
 use crate::process::{Run, cargo};
-use crate::setup;
+use crate::{old_glibc, setup};
 
 /// How a path in the distribution is made.
 enum Source {
     /// It is this file from the package's release build.
     Built(&'static str),
+    /// It is this file from the repository.
+    #[allow(dead_code, reason = "for headers")]
+    Copied(&'static str),
     /// It is a symbolic link to this.
     Link(&'static str),
     /// This command from the repository writes it, given its path as the last argument. Cargo's
@@ -24,7 +27,7 @@ enum Source {
     Libraries,
 }
 
-use Source::{Built, Libraries, Link, Script};
+use Source::{Built, Copied, Libraries, Link, Script};
 
 /// The part that is no cargo package: kernels and initramfs images for `margay run --vm`.
 const GUEST: &str = "guest";
@@ -39,13 +42,20 @@ const NAME_CPU_LIBRARY: &str = "cpu-device/libraries/name.sh";
 const REFUSING: &str = "refusing";
 const LINK_REFUSING: &str = "guest-driver/refusing/link.sh";
 
+/// Not a part, but what is made of them all: Debian's packages and the tarball.
+const PACKAGES: &str = "packages";
+
+/// The package of the `margay` command.
+const COMMAND: &str = "margay";
+
 /// Each path in the distribution, the package that it belongs to, and how it is made.
 #[rustfmt::skip]
 const CONTENTS: &[(&str, &str, Source)] = &[
     ("bin/margay", "margay", Built("margay")),
-    ("lib/margay/bin/nvidia-smi", "margay", Link("../../../bin/margay")),
+    ("lib/margay/bin/nvidia-smi", "margay-nvml", Link("../../../bin/margay")),
     ("lib/margay/libcuda.so.1", "margay-cuda", Built("libmargay_cuda.so")),
     ("lib/margay/libcuda.so", "margay-cuda", Link("libcuda.so.1")),
+    ("lib/margay/bin/margay-sample", "margay-cuda", Script(&["packaging/sample/build"])),
     ("lib/margay/counting/libcuda.so.1", "margay-counting-driver", Built("libmargay_counting_driver.so")),
     ("lib/margay/cpu/libcuda.so.1", "margay-cpu-device", Built("libmargay_cpu_device.so")),
     ("lib/margay/cpu/libcuda.so", "margay-cpu-device", Link("libcuda.so.1")),
@@ -83,38 +93,67 @@ const CONTENTS: &[(&str, &str, Source)] = &[
 pub fn refresh() -> Result<()> {
     match env::var_os("MARGAY_DIST") {
         Some(_) => Ok(()),
-        None => build(&[]),
+        None => update(|_| true),
     }
 }
 
-/// Builds and lays out everything, or what belongs to the packages in `only`.
+/// Builds, lays out and packages everything, or does what belongs to the names in `only`.
 pub fn build(only: &[String]) -> Result<()> {
     for name in only {
         let is_known = CONTENTS.iter().any(|(_, package, _)| package == name);
         ensure!(
-            is_known,
+            is_known || name == PACKAGES,
             "the distribution has nothing from a package named {name}"
         );
     }
     let is_wanted = |package: &str| only.is_empty() || only.iter().any(|name| name == package);
-    let contents = CONTENTS.iter().filter(|(_, package, _)| is_wanted(package));
+    update(is_wanted)?;
+    if is_wanted(PACKAGES) {
+        let mut script = Command::new(repository().join("packaging/build"));
+        script.arg(Dist::default_root());
+        script.arg(repository().join("target/packages")).run()?;
+    }
+    Ok(())
+}
 
+/// Makes the archive of libraries that an installed `margay` carries. It installs nothing.
+pub fn bundle(archive: &Path) -> Result<()> {
+    let root = tempfile::tempdir()?;
+    lay_out(root.path(), |package| ![COMMAND, GUEST].contains(&package))?;
+    let mut tar = Command::new("tar");
+    tar.arg("-czf").arg(archive);
+    tar.arg("-C").arg(root.path()).arg("lib").run()
+}
+
+fn update(is_wanted: impl Fn(&str) -> bool) -> Result<()> {
+    setup::install_packages(setup::VERBS_PACKAGES)?;
+    setup::old_glibc()?;
+    lay_out(&Dist::default_root(), is_wanted)
+}
+
+fn lay_out(root: &Path, is_wanted: impl Fn(&str) -> bool) -> Result<()> {
+    let contents = CONTENTS.iter().filter(|(_, package, _)| is_wanted(package));
     let packages = contents.clone().map(|(_, package, _)| *package);
-    let flags: Vec<_> = (packages.filter(|package| ![GUEST, REFUSING].contains(package)))
+    let mut flags: Vec<_> = (packages.filter(|package| ![GUEST, REFUSING].contains(package)))
         .flat_map(|package| ["--package", package])
         .collect();
+    flags.extend(is_wanted(COMMAND).then_some("--features=margay/rdma"));
     let (profile, folder) = match env::var_os("MARGAY_UNOPTIMIZED") {
         Some(value) if value == "1" => ("dev", "debug"),
         _ => ("release", "release"),
     };
+    let release = target_dir().join(folder);
+    for (.., source) in contents.clone() {
+        if let Built(name) = source {
+            old_glibc::discard_if_too_new(&release.join(name))?;
+        }
+    }
     if !flags.is_empty() {
-        setup::install_packages(setup::VERBS_PACKAGES)?;
-        cargo(&["build", "--profile", profile]).args(flags).run()?;
+        old_glibc::target(cargo(&["build", "--profile", profile]).args(flags)).run()?;
     }
 
-    let release = target_dir().join(folder);
     for (path, _, source) in contents {
-        let path = Dist::default_root().join(path);
+        let path = root.join(path);
         place(source, &release, &path).with_context(|| format!("making {}", path.display()))?;
     }
     Ok(())
@@ -139,12 +178,13 @@ fn place(source: &Source, release: &Path, path: &Path) -> Result<()> {
             }
             fs::copy(&built, &fresh).with_context(|| format!("copying {}", built.display()))?;
         }
+        Copied(name) => drop(fs::copy(repository().join(name), &fresh)?),
         Link(target) => symlink(target, &fresh)?,
         Libraries => return crate::libraries::link_all(path),
         Script(words) => {
             let mut command = Command::new(repository().join(words[0]));
             command.args(&words[1..]).arg(path);
-            return command.env("RELEASE_DIR", release).run();
+            return old_glibc::target(command.env("RELEASE_DIR", release)).run();
         }
     }
     Ok(fs::rename(&fresh, path)?)

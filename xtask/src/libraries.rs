@@ -9,6 +9,7 @@ use anyhow::Result;
 use margay_library_table::{LIBRARIES, exports};
 use tempfile::NamedTempFile;
 
+use crate::old_glibc;
 use crate::process::Run;
 
 /// The library that they all call, which is already in `folder`.
@@ -54,6 +55,6 @@ fn link(folder: &Path, soname: &str, source: &str) -> Result<()> {
     cc.arg(format!(
         "-Wl,-soname,{soname},--default-symver,-rpath,$ORIGIN,-z,defs"
     ));
-    cc.run()?;
+    old_glibc::target(&mut cc).run()?;
     Ok(fs::rename(fresh, folder.join(soname))?)
 }

@@ -7,12 +7,14 @@ mod coverage;
 mod dist;
 mod gpu_kit;
 mod libraries;
+mod old_glibc;
 mod process;
 mod pytorch;
 mod samples;
 mod setup;
 mod stress;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -24,12 +26,16 @@ use clap::Parser;
 enum Task {
     /// Install what building and testing need and this machine lacks
     Setup,
-    /// Build the release, and lay it out in target/dist
+    /// Build the release, and lay it out in target/dist, and package it in target/packages
     Dist {
-        /// Refresh only what these packages make ("guest": the guest images)
+        /// Refresh only what these packages make ("guest": the guest images; "packages": Debian's
+        /// packages and the tarball)
         #[arg(value_name = "PACKAGE")]
         only: Vec<String>,
     },
+    /// Make the archive of libraries that `cargo install` builds into the command
+    #[command(hide = true)]
+    Bundle { archive: PathBuf },
     /// Build and run NVIDIA's CUDA samples
     Samples(samples::Args),
     /// Boot a guest and run three of NVIDIA's samples in it
@@ -78,6 +84,7 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Setup => setup::linters().and_then(|()| setup::tests(true)),
         Task::Dist { only } => dist::build(&only),
+        Task::Bundle { archive } => dist::bundle(&archive),
         Task::Samples(args) => samples::run(&args),
         Task::BenchCpu => bench_cpu::run(),
         Task::BenchRemote { quick } => bench_remote::run(quick),

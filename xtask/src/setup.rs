@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
-use margay_tests::cache;
+use margay_tests::{cache, debian, glibc, repository};
 use tempfile::TempDir;
 
 use crate::process::{Run, cargo, exists};
@@ -151,6 +151,23 @@ fn merge_headers(packages: &[&str], folder: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Installs the glibc that the distribution is linked against, where that is possible.
+pub fn old_glibc() -> Result<()> {
+    let (floor, folder) = (glibc::FLOOR, glibc::folder());
+    if !exists("micromamba") {
+        if !folder.exists() {
+            eprintln!("This build needs this machine's glibc. For {floor}, install micromamba.");
+        }
+        return Ok(());
+    }
+    let sysroot = format!("sysroot_linux-64={floor}");
+    let packages = [&sysroot, "kernel-headers_linux-64=4.18.0", "libgcc=14.2.0"];
+    provide(&format!("glibc {floor}"), &folder, &packages, |folder| {
+        let mut create = micromamba(folder);
+        create.arg("--no-deps").args(packages).read().map(drop)
+    })
+}
+
 /// Installs what the linters need.
 pub fn linters() -> Result<()> {
     install_packages(&[LINTER_PACKAGES, VERBS_PACKAGES].concat())
@@ -161,6 +178,9 @@ pub fn tests(slow: bool) -> Result<()> {
     samples(slow)?;
     install_packages(SOFT_ROCE_PACKAGES)?;
     outside_clients(slow)?;
+    if slow {
+        debian_images()?;
+    }
     provide(
         "nvcc 13.0",
         &cache::toolkit_dir(13),
@@ -176,6 +196,20 @@ pub fn tests(slow: bool) -> Result<()> {
         )?;
     } else if !cache::toolkit_dir(12).exists() {
         eprintln!("The tests that need nvcc 12.9 will be skipped. Install micromamba to get it.");
+    }
+    Ok(())
+}
+
+/// Makes the machines on which the packages are tried.
+fn debian_images() -> Result<()> {
+    install_packages(&["e2fsprogs", "mmdebstrap", "qemu-utils"])?;
+    for image in [debian::GUEST, debian::HOST] {
+        let packages = image.packages();
+        provide("Debian 12", &image.folder(), &packages, |folder| {
+            let mut script = as_root()?;
+            script.arg(repository().join("tests/debian/image"));
+            script.arg(folder).args(&packages).run()
+        })?;
     }
     Ok(())
 }
@@ -323,12 +357,17 @@ pub fn install_packages(packages: &[&str]) -> Result<()> {
     apt_as_root()?.args(install).args(missing).read().map(drop)
 }
 
-fn apt_as_root() -> Result<Command> {
+/// The command that runs its arguments as root.
+fn as_root() -> Result<Command> {
     let is_root = fs::metadata("/proc/self")?.uid() == 0;
     if !is_root && !exists("sudo") {
         bail!("installing packages needs root, and there is no sudo; install them as root");
     }
-    let mut command = Command::new(if is_root { "env" } else { "sudo" });
+    Ok(Command::new(if is_root { "env" } else { "sudo" }))
+}
+
+fn apt_as_root() -> Result<Command> {
+    let mut command = as_root()?;
     command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]);
     command.args(["-o", "DPkg::Lock::Timeout=300"]);
     Ok(command)
