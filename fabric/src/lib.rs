@@ -9,6 +9,7 @@
 mod dial;
 mod frame;
 mod gateway;
+mod hold;
 pub mod keys;
 mod line;
 pub mod link;
@@ -27,6 +28,7 @@ mod tests;
 mod tuning;
 
 pub use dial::{Unreachable, survey};
+pub use hold::{has_rdma, hold};
 pub use keys::Keys;
 pub use listener::{ListenAddress, ListenError, listen};
 pub use opening::{RemoteDevice, TenantId};

@@ -183,6 +183,7 @@ impl Server {
             }
             Opening::Open(channel) => self.open(setup, &name, &channel),
             Opening::Join(token) => self.tcp.join(name, token, setup),
+            Opening::Hold(petition) => crate::hold::serve(&self.node, setup, &name, petition),
         }
     }
 
@@ -240,6 +241,7 @@ impl Server {
             channel.tenant,
             loans.clone().map(ToString::to_string).collect(),
         );
+        applicant.claim = loans.clone().find_map(|loan| loan.claim);
         applicant.wishes.extend(loans.map(|loan| Wish {
             gpus: Choice::Named(loan.uuid.to_string()),
             share: loan.share,

@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use margay_abi::Uuid;
+use margay_node::Petition;
 use margay_wire::codec::{Malformed, Message, Reader, Writer};
 use rustix::rand::{GetRandomFlags, getrandom};
 
@@ -69,6 +70,8 @@ pub enum Opening {
     Open(Channel),
     /// To add a connection for bulk data to the TCP link that was given this token.
     Join(Token),
+    /// To hold a claim of the pool's for as long as the connection lasts. The answer is a verdict.
+    Hold(Petition),
 }
 
 /// Why an opening cannot be served.
@@ -112,6 +115,10 @@ impl Opening {
                 message.put(3_u32);
                 message.put(token.0);
             }
+            Self::Hold(petition) => {
+                message.put(16_u32);
+                message.put_list(serde_json::json!(petition).to_string().as_bytes());
+            }
         }
         message
     }
@@ -147,6 +154,10 @@ impl Opening {
                 },
             }),
             3 => Self::Join(Token(reader.get()?)),
+            16 => Self::Hold(
+                serde_json::from_str(&reader.text()?)
+                    .map_err(|_| Malformed::Impossible("petition"))?,
+            ),
             _ => return Err(BadOpening::Unknown),
         })
     }

@@ -5,7 +5,7 @@ use std::net::Ipv6Addr;
 use std::str::FromStr;
 
 use margay_abi::{Uuid, visible_devices};
-use margay_node::Share;
+use margay_node::{ClaimId, Share};
 
 /// The TCP port on which a node listens unless it is told another.
 pub const DEFAULT_PORT: u16 = 7451;
@@ -149,19 +149,21 @@ impl fmt::Display for RemoteSpec {
 }
 
 /// A GPU that a client asks its node for, with limits that can only lower the node's own:
-/// `GPU-UUID[,memory=SIZE][,weight=N]`.
+/// `GPU-UUID[,memory=SIZE][,weight=N][,claim=ID]`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Loan {
     /// The GPU.
     pub uuid: Uuid,
     /// The tenant's part of it.
     pub share: Share,
+    /// The claim of the pool's under which it is asked for.
+    pub claim: Option<ClaimId>,
 }
 
 impl From<Uuid> for Loan {
     fn from(uuid: Uuid) -> Self {
-        let share = Share::default();
-        Self { uuid, share }
+        let (share, claim) = (Share::default(), None);
+        Self { uuid, share, claim }
     }
 }
 
@@ -169,15 +171,20 @@ impl FromStr for Loan {
     type Err = Box<dyn std::error::Error + Send + Sync>;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (text, claim) = match text.split_once(",claim=") {
+            Some((text, claim)) => (text, Some(claim.parse()?)),
+            None => (text, None),
+        };
         let (uuid, share) = Share::split(text)?;
         let uuid = uuid.parse()?;
-        Ok(Self { uuid, share })
+        Ok(Self { uuid, share, claim })
     }
 }
 
 impl fmt::Display for Loan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.uuid, self.share)
+        write!(f, "{}{}", self.uuid, self.share)?;
+        self.claim.map_or(Ok(()), |id| write!(f, ",claim={id}"))
     }
 }
 

@@ -33,6 +33,8 @@ pub struct Placement {
     sources: Vec<Source>,
     /// Each GPU, and the position of its source. A source has its own in the same order.
     devices: Arc<[(usize, Uuid)]>,
+    /// What gives the right to them for as long as it lasts.
+    title: Option<Box<dyn Send + Sync>>,
 }
 
 impl From<Node> for Placement {
@@ -40,6 +42,7 @@ impl From<Node> for Placement {
         Self {
             devices: node.devices().iter().map(|&uuid| (0, uuid)).collect(),
             sources: vec![Source::Local(node)],
+            title: None,
         }
     }
 }
@@ -51,7 +54,18 @@ impl Placement {
             return Err(PlacementError(sources.len()));
         }
         let devices = devices.into();
-        Ok(Self { sources, devices })
+        Ok(Self {
+            sources,
+            devices,
+            title: None,
+        })
+    }
+
+    /// The same, keeping something such as a claim on its GPUs until it is dropped.
+    #[must_use]
+    pub fn keeping(mut self, title: impl Send + Sync + 'static) -> Self {
+        self.title = Some(Box::new(title));
+        self
     }
 
     /// Admits a group of clients that may share memory: one boot of a VM, or one `margay run`.

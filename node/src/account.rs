@@ -13,10 +13,14 @@ use rustix::process::{Signal, pidfd_send_signal};
 use crate::admission::{Grant, ceiling};
 use crate::scheduler::Contender;
 use crate::text::Throttle;
-use crate::{ClientCount, Config, Gpu, Origin, Share, Size, Weight};
+use crate::{ClaimId, ClientCount, Config, Gpu, Origin, Share, Size, Weight};
 
 #[derive(Debug)]
 pub struct Account {
+    /// The name by which the configuration knows it.
+    pub tenant: String,
+    /// The claim of the pool's that it is for.
+    pub claim: Option<ClaimId>,
     pub ledger: Arc<Ledger>,
     pub tenancies: BTreeMap<u64, (Origin, Grant)>,
     /// By slot in the ledger.
@@ -71,8 +75,10 @@ pub struct Measured {
 }
 
 impl Account {
-    pub fn new(gpus: usize) -> io::Result<Self> {
+    pub fn new(tenant: &str, claim: Option<ClaimId>, gpus: usize) -> io::Result<Self> {
         Ok(Self {
+            tenant: tenant.to_owned(),
+            claim,
             ledger: Arc::new(Ledger::new()?),
             tenancies: BTreeMap::new(),
             members: BTreeMap::new(),
@@ -88,7 +94,8 @@ impl Account {
     }
 
     /// Works its limits out again, from the configuration and from what its tenancies ask.
-    pub fn revise(&mut self, name: &str, config: &Config, gpus: &[Gpu]) {
+    pub fn revise(&mut self, config: &Config, gpus: &[Gpu]) {
+        let name = &self.tenant;
         self.pinned_limit = config.limit(name, |limits| limits.pinned).map(Size::bytes);
         self.client_limit = config
             .limit(name, |limits| limits.clients)

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::launcher::{find, list};
 use crate::text::{MAX_NAME_LEN, is_name};
-use crate::{Config, Gpu, GpuOption, GpuSpec, Share};
+use crate::{ClaimId, Config, Gpu, GpuOption, GpuSpec, Share};
 
 /// How a tenant reaches the node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,6 +91,9 @@ pub struct Applicant {
     pub origin: Origin,
     /// The GPUs that it wants, in order. None means all that it may use.
     pub wishes: Vec<Wish>,
+    /// The claim of the pool's under which it comes.
+    #[serde(default)]
+    pub claim: Option<ClaimId>,
 }
 
 impl Applicant {
@@ -100,6 +103,7 @@ impl Applicant {
             name: name.into(),
             origin,
             wishes: Vec::new(),
+            claim: None,
         }
     }
 

@@ -6,6 +6,7 @@ use std::fmt::Display;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::thread::Thread;
 
 use margay_control::Socket;
 use margay_ledger::Terms;
@@ -16,12 +17,14 @@ use tempfile::TempDir;
 use crate::account::{Account, Member};
 use crate::admission::{self, Grant};
 use crate::chore::Chore;
+use crate::claims::{Claim, account_name};
 use crate::launcher::Launcher;
 use crate::police::Police;
 use crate::quarters::Quarters;
 use crate::text::Throttle;
 use crate::{
-    Applicant, Config, ConfigError, Gpu, Installation, NodeError, Refusal, keeper, scheduler,
+    Applicant, ClaimId, Config, ConfigError, Gpu, Installation, NodeError, Refusal, keeper,
+    scheduler,
 };
 
 /// The most VMs, runs and remote connections at once.
@@ -52,6 +55,10 @@ pub struct State {
     pub config: Config,
     pub is_draining: bool,
     pub accounts: BTreeMap<String, Account>,
+    /// The claims of the pool's that it has granted.
+    pub claims: BTreeMap<ClaimId, Claim>,
+    /// Its name in a pool, and the thread that publishes it there.
+    pub membership: Option<(String, Thread)>,
     /// What NVML last said of each GPU.
     pub memory_used: Vec<Option<u64>>,
     /// Whether an operator may ask for figures, so that they are measured even without a quota.
@@ -71,6 +78,8 @@ impl Authority {
             config,
             is_draining: false,
             accounts: BTreeMap::new(),
+            claims: BTreeMap::new(),
+            membership: None,
             memory_used: vec![None; launcher.gpus.len()],
             is_watched: false,
             spent_throttles: BTreeMap::new(),
@@ -113,6 +122,7 @@ impl Authority {
 
     /// Sets gates and measures anew, after clients have come or gone.
     fn react(self: &Arc<Self>, state: &mut State) {
+        state.announce();
         let gpus = self.launcher.gpus.len();
         if scheduler::tick(state, gpus).is_some() || state.is_watched {
             let tick = move |authority: &Self| scheduler::tick(&mut authority.state.lock(), gpus);
@@ -130,15 +140,18 @@ impl Authority {
     pub fn reconfigure(&self, mut config: Config) -> Result<Vec<&'static str>, ConfigError> {
         config.check(&self.launcher.gpus)?;
         let state = &mut *self.state.lock();
-        let kept = config.node.keep_fixed(&state.config.node);
+        let mut kept = config.node.keep_fixed(&state.config.node);
+        if std::mem::replace(&mut config.pool, state.config.pool.clone()) != state.config.pool {
+            kept.push("pool");
+        }
         state.config = config;
-        for (name, account) in &mut state.accounts {
-            account.revise(name, &state.config, &self.launcher.gpus);
+        for account in state.accounts.values_mut() {
+            account.revise(&state.config, &self.launcher.gpus);
         }
         Ok(kept)
     }
 
-    fn gpus_of(&self, grant: &Grant) -> Vec<Gpu> {
+    pub fn gpus_of(&self, grant: &Grant) -> Vec<Gpu> {
         grant
             .iter()
             .map(|&(at, _)| self.launcher.gpus[at].clone())
@@ -164,7 +177,7 @@ impl Authority {
     ) -> Result<Arc<Tenancy>, Refusal> {
         let quarters = Quarters::new(self.launcher.policy.as_ref())?;
         let state = &mut *self.state.lock();
-        let grant = admission::grant(&state.config, &self.launcher.gpus, &applicant, user)?;
+        let grant = state.grant(&self.launcher.gpus, &applicant, user)?;
         let tenancies = state
             .accounts
             .values()
@@ -175,21 +188,27 @@ impl Authority {
         let id = state.next_tenancy;
         state.next_tenancy += 1;
         let gpus = self.gpus_of(&grant);
-        let account = match state.accounts.entry(applicant.name.clone()) {
+        let (tenant, claim) = (&applicant.name, applicant.claim);
+        let name = account_name(tenant, claim);
+        let account = match state.accounts.entry(name.clone()) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Account::new(self.launcher.gpus.len())?),
+            Entry::Vacant(entry) => {
+                entry.insert(Account::new(tenant, claim, self.launcher.gpus.len())?)
+            }
         };
-        if let Some(throttle) = state.spent_throttles.remove(&applicant.name) {
+        if let Some(throttle) = state.spent_throttles.remove(tenant) {
             account.throttle = throttle;
         }
         state.folders.insert(id, quarters.folder().to_owned());
         account
             .tenancies
             .insert(id, (applicant.origin.clone(), grant));
-        account.revise(&applicant.name, &state.config, &self.launcher.gpus);
+        account.revise(&state.config, &self.launcher.gpus);
+        state.announce();
         Ok(Arc::new(Tenancy {
             authority: Arc::clone(self),
             id,
+            name,
             applicant,
             user,
             gpus,
@@ -203,6 +222,8 @@ impl Authority {
 pub struct Tenancy {
     authority: Arc<Authority>,
     id: u64,
+    /// Its account's.
+    name: String,
     applicant: Applicant,
     user: Option<u32>,
     /// Its GPUs when it was admitted.
@@ -220,12 +241,12 @@ impl Tenancy {
         let folder = self.quarters.new_folder()?;
         let mut state = self.authority.state.lock();
         let (slot, grant) = self.take_slot(&mut state).inspect_err(|_| {
-            state.account(&self.applicant.name).refused_clients += 1;
+            state.account(&self.name).refused_clients += 1;
         })?;
         self.authority.react(&mut state);
         let settings = state.config.node.clone();
         let terms = Terms {
-            ledger: Arc::clone(&state.account(&self.applicant.name).ledger),
+            ledger: Arc::clone(&state.account(&self.name).ledger),
             slot,
             gpus: launcher.gpus.iter().map(|gpu| gpu.uuid).collect(),
             clears_memory: settings.clear_memory.unwrap_or(launcher.is_nvidia()),
@@ -245,11 +266,11 @@ impl Tenancy {
 
     /// Decides again, since the configuration may have changed.
     fn take_slot(&self, state: &mut State) -> Result<(usize, Grant), Refusal> {
-        let (name, gpus) = (&self.applicant.name, &self.authority.launcher.gpus);
+        let (name, gpus) = (&self.name, &self.authority.launcher.gpus);
         if state.is_draining {
             return Err(Refusal::Draining);
         }
-        let grant = admission::grant(&state.config, gpus, &self.applicant, self.user)?;
+        let grant = state.grant(gpus, &self.applicant, self.user)?;
         let origin = &self.applicant.origin;
         state
             .account(name)
@@ -266,26 +287,29 @@ impl Tenancy {
 
 impl Drop for Tenancy {
     fn drop(&mut self) {
-        let (mut state, name) = (self.authority.state.lock(), &self.applicant.name);
+        let (mut state, name) = (self.authority.state.lock(), &self.name);
         let account = state.account(name);
         account.tenancies.remove(&self.id);
         if account.tenancies.is_empty()
             && let Some(account) = state.accounts.remove(name)
         {
-            state.spent_throttles.insert(name.clone(), account.throttle);
+            state
+                .spent_throttles
+                .insert(account.tenant, account.throttle);
             state
                 .spent_throttles
                 .retain(|_, throttle| !throttle.is_rested());
         }
         state.folders.remove(&self.id);
         state.revise(name, &self.authority.launcher.gpus);
+        state.announce();
     }
 }
 
 impl State {
     fn revise(&mut self, name: &str, gpus: &[Gpu]) {
         if let Some(account) = self.accounts.get_mut(name) {
-            account.revise(name, &self.config, gpus);
+            account.revise(&self.config, gpus);
         }
     }
 
@@ -313,7 +337,7 @@ impl Seat {
                 .authority
                 .state
                 .lock()
-                .account(&self.tenancy.applicant.name),
+                .account(&self.tenancy.name),
         )
     }
 
@@ -336,7 +360,7 @@ impl Seat {
 
     /// Logs a line, within the tenant's allowance.
     pub fn log(&self, line: impl Display) {
-        let line = format_args!("{}: {line}", self.tenancy.applicant.name);
+        let line = format_args!("{}: {line}", self.tenancy.name);
         if let Some(line) = self.with_account(|account| account.throttle.pass(line)) {
             log::error!("{line}");
         }
@@ -347,9 +371,7 @@ impl Drop for Seat {
     fn drop(&mut self) {
         let authority = &self.tenancy.authority;
         let mut state = authority.state.lock();
-        state
-            .account(&self.tenancy.applicant.name)
-            .unseat(self.terms.slot);
+        state.account(&self.tenancy.name).unseat(self.terms.slot);
         authority.react(&mut state);
     }
 }

@@ -14,9 +14,9 @@ use rustix::net::{Shutdown, shutdown};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::authority::{Authority, Tenancy};
+use crate::authority::Authority;
 use crate::protocol::{self, Admitted, Application, Request, Started, VERSION, Welcome};
-use crate::{Applicant, Origin, Refusal};
+use crate::{Applicant, Gpu, Hold, Origin, Petition, Refusal, Rejection, Verdict};
 
 /// How long either end waits for a message that is due.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -37,6 +37,15 @@ fn unreachable(path: &Path, cause: impl Display) -> Refusal {
 
 impl Connection {
     pub fn open(path: &Path, applicant: &Applicant) -> Result<(Self, Welcome), Refusal> {
+        let (connection, admitted) = Self::apply::<Admitted>(path, applicant, None)?;
+        Ok((connection, admitted?))
+    }
+
+    fn apply<T: DeserializeOwned>(
+        path: &Path,
+        applicant: &Applicant,
+        petition: Option<Petition>,
+    ) -> Result<(Self, T), Refusal> {
         let socket = Socket::connect(path).map_err(|error| unreachable(path, error))?;
         set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE)).map_err(std::io::Error::from)?;
         let connection = Self {
@@ -47,9 +56,10 @@ impl Connection {
         let application = Application {
             version: VERSION,
             applicant,
+            petition,
         };
-        let welcome = connection.ask::<Admitted>(&application, None)?.0?;
-        Ok((connection, welcome))
+        let answer = connection.ask(&application, None)?.0;
+        Ok((connection, answer))
     }
 
     /// Whether the node has hung up.
@@ -86,12 +96,38 @@ impl Connection {
     }
 }
 
+/// Asks the node at `socket` for GPUs of the pool's, and returns them with the hold on them.
+pub fn hold(
+    socket: &Path,
+    tenant: &str,
+    petition: &Petition,
+) -> Result<(Hold, Vec<Gpu>), Rejection> {
+    let applicant = Applicant::new(tenant, Origin::Run);
+    let (connection, verdict) =
+        Connection::apply::<Verdict>(socket, &applicant, Some(petition.clone()))
+            .map_err(Rejection::for_now)?;
+    verdict.map(|gpus| (OwnedFd::from(connection.socket).into(), gpus))
+}
+
 /// The node's end: serves one tenant until it hangs up.
 pub fn serve(authority: &Arc<Authority>, socket: &Socket) -> Result<(), Error> {
     set_socket_timeout(socket, Timeout::Recv, Some(PATIENCE))?;
     set_socket_timeout(socket, Timeout::Send, Some(PATIENCE))?;
     let user = socket_peercred(socket)?.uid.as_raw();
-    let tenancy = match admit(authority, protocol::receive(socket)?.0, user) {
+    let mut application: Application<_> = protocol::receive(socket)?.0;
+    let petition = application.petition.take();
+    let applicant = read(application);
+    if let Some(petition) = petition {
+        let applicant = applicant.map_err(Rejection::for_good);
+        let reservation =
+            applicant.and_then(|who| authority.reserve(&who.name, Some(user), petition));
+        protocol::send(socket, &reservation.as_ref().map(|it| it.gpus()), &[])?;
+        if let Ok(reservation) = reservation {
+            reservation.keep_while(socket.as_fd());
+        }
+        return Ok(());
+    }
+    let tenancy = match applicant.and_then(|applicant| authority.admit(applicant, Some(user))) {
         Ok(tenancy) => tenancy,
         Err(refusal) => return protocol::send(socket, &Admitted::Err(refusal), &[]),
     };
@@ -117,12 +153,10 @@ pub fn serve(authority: &Arc<Authority>, socket: &Socket) -> Result<(), Error> {
     }
 }
 
-fn admit(
-    authority: &Arc<Authority>,
-    application: Application<serde_json::Value>,
-    user: u32,
-) -> Result<Arc<Tenancy>, Refusal> {
-    let Application { version, applicant } = application;
+fn read(application: Application<serde_json::Value>) -> Result<Applicant, Refusal> {
+    let Application {
+        version, applicant, ..
+    } = application;
     if version != VERSION {
         return Err(Refusal::Failed(format!(
             "the node speaks version {VERSION} of its protocol, and this program version {version}: restart the older with the newer release"
@@ -134,5 +168,5 @@ fn admit(
             "only the node itself admits remote tenants".to_owned(),
         ));
     }
-    authority.admit(applicant, Some(user))
+    Ok(applicant)
 }

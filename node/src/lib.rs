@@ -6,7 +6,9 @@ mod account;
 mod admission;
 mod amount;
 mod authority;
+mod booking;
 mod chore;
+mod claims;
 mod config;
 mod connection;
 mod installation;
@@ -29,7 +31,10 @@ mod worker;
 
 pub use admission::{Applicant, Choice, Origin, Refusal, Wish};
 pub use amount::{BadAmount, ClientCount, Count, Size, Weight};
-pub use config::{Config, ConfigError, Limits, MetricsAddress, Settings};
+pub use booking::{Booking, ClaimId};
+pub use claims::{Hold, Membership, Occupancy, Petition, Rejection, Reservation, Verdict};
+pub use config::{Config, ConfigError, Limits, MetricsAddress, Policy, PoolSettings, Settings};
+pub use connection::hold;
 pub use installation::Installation;
 pub use launcher::{Gpu, NodeError};
 pub use monitor::serve_monitor;
@@ -39,7 +44,7 @@ pub use service::{Load, Service, ServiceError};
 pub use spec::{BadOption, BadSpec, GpuOption, GpuSpec, Share};
 pub use survey::{ClientRow, GpuRow, Survey, TenantRow, UseRow};
 pub use tenant::{Tenant, refuse};
-pub use text::{Throttle, inert};
+pub use text::{Throttle, inert, is_name};
 pub use worker::Worker;
 
 /// A new folder in `parent` that only this user can enter, removed on drop.

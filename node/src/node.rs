@@ -8,7 +8,10 @@ use margay_abi::Uuid;
 
 use crate::authority::Authority;
 use crate::connection::Connection;
-use crate::{Applicant, Config, Gpu, GpuSpec, Installation, NodeError, Origin, Refusal, Tenant};
+use crate::{
+    Applicant, Config, Gpu, GpuSpec, Installation, Membership, NodeError, Origin, Petition,
+    Refusal, Rejection, Reservation, Tenant,
+};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Place {
@@ -97,6 +100,21 @@ impl Node {
         let tenant = Tenant::new(self.place.clone(), applicant);
         tenant.gpus()?;
         Ok(tenant)
+    }
+
+    /// Its face to a pool, if it runs in this process.
+    pub fn membership(&self) -> Option<Membership> {
+        match &self.place {
+            Place::Here(authority) => Some(Membership(Arc::clone(authority))),
+            Place::Socket(_) => None,
+        }
+    }
+
+    /// Grants a claim of the pool's to a remote tenant.
+    pub fn reserve(&self, tenant: &str, petition: Petition) -> Result<Reservation, Rejection> {
+        let membership = self.membership();
+        let here = membership.ok_or_else(|| Rejection::for_good("the node is in no pool"))?;
+        here.0.reserve(tenant, None, petition)
     }
 
     /// One boot of the VM, or the one `margay run`, that this node serves.

@@ -151,7 +151,9 @@ fn carry_out(
         Command::Survey => json!(Survey::of(authority)),
         Command::Evict(target) => json!(evict(authority, &target)?),
         Command::Drain(is_draining) => {
-            authority.state.lock().is_draining = is_draining;
+            let mut state = authority.state.lock();
+            state.is_draining = is_draining;
+            state.announce();
             Value::Null
         }
         Command::Reload => json!(reloader.reload(authority)?),
@@ -164,7 +166,7 @@ fn evict(authority: &Authority, target: &Target) -> Result<Vec<u32>, String> {
     for (name, account) in &mut state.accounts {
         let is_meant = |&(_, id): &(usize, u32)| match target {
             Target::Client(wanted) => id == *wanted,
-            Target::Tenant(wanted) => name == wanted,
+            Target::Tenant(wanted) => name == wanted || account.tenant == *wanted,
             Target::All => true,
         };
         let clients = account
@@ -178,7 +180,7 @@ fn evict(authority: &Authority, target: &Target) -> Result<Vec<u32>, String> {
     }
     let unknown = match target {
         Target::Client(id) if evicted.is_empty() => Some(format!("client {id}")),
-        Target::Tenant(name) if !state.accounts.contains_key(name) => {
+        Target::Tenant(name) if evicted.is_empty() && !state.accounts.contains_key(name) => {
             Some(format!("tenant {name:?}"))
         }
         _ => None,

@@ -170,7 +170,7 @@ mod tests {
 
     /// Two clients, with process ids 1 and 2, of a tenant that may hold 4 GiB.
     fn account() -> Account {
-        let mut account = Account::new(1).unwrap();
+        let mut account = Account::new("a", None, 1).unwrap();
         (account.client_limit, account.gpus[0].memory_limit) = (2, Some(4 * GIB));
         for pid in [1, 2] {
             let slot = account

@@ -10,7 +10,7 @@ use margay_control::{Error, Socket};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Applicant, Gpu, Refusal};
+use crate::{Applicant, Gpu, Petition, Refusal};
 
 /// A node outlives upgrades of the backends' program, and they outlive its restarts.
 pub const VERSION: u32 = 1;
@@ -20,6 +20,9 @@ pub const VERSION: u32 = 1;
 pub struct Application<A = Applicant> {
     pub version: u32,
     pub applicant: A,
+    /// With this it only holds a claim, and is answered with a [`Verdict`](crate::Verdict).
+    #[serde(default)]
+    pub petition: Option<Petition>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

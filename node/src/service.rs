@@ -123,6 +123,11 @@ impl Service {
         Ok(service)
     }
 
+    /// Where tenants connect.
+    pub fn socket(&self) -> &Path {
+        &self.socket
+    }
+
     /// Serves Prometheus metrics, and returns the address that it got.
     pub fn serve_metrics(&self, address: SocketAddr) -> Result<SocketAddr, ServiceError> {
         let serve = || {

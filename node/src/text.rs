@@ -22,7 +22,7 @@ pub fn inert(text: &str) -> String {
 }
 
 /// Whether a tenant can have this name.
-pub(crate) fn is_name(text: &str) -> bool {
+pub fn is_name(text: &str) -> bool {
     (1..=MAX_NAME_LEN).contains(&text.len()) && !text.contains(is_active) && text.trim() == text
 }
 

@@ -29,17 +29,22 @@ const BASE_PACKAGES: &[&str] = &[
     "zstd",
 ];
 
-/// What building rdma-sys needs. `.cargo/config.toml` says why it is this libclang.
+/// What building rdma-sys and etcd-client needs. `.cargo/config.toml` says why it is this libclang.
 pub const VERBS_PACKAGES: &[&str] = &[
     "libclang-common-15-dev",
     "libclang1-15",
     "libibverbs-dev",
+    "libprotobuf-dev",
     "librdmacm-dev",
     "pkgconf",
+    "protobuf-compiler",
 ];
 
 /// What the guests that run RDMA in software need. They see this machine's files.
 pub const SOFT_ROCE_PACKAGES: &[&str] = &["ibverbs-providers", "iproute2", "librdmacm1"];
+
+/// The servers that the pool's tests start for themselves.
+pub const POOL_PACKAGES: &[&str] = &["etcd-server", "slurm-wlm"];
 
 /// What cudaOpenMP needs besides.
 const OPENMP_PACKAGES: &[&str] = &["libomp-22-dev"];
@@ -176,7 +181,7 @@ pub fn linters() -> Result<()> {
 /// Installs what the tests need, and with `slow` what the full tests do.
 pub fn tests(slow: bool) -> Result<()> {
     samples(slow)?;
-    install_packages(SOFT_ROCE_PACKAGES)?;
+    install_packages(&[SOFT_ROCE_PACKAGES, POOL_PACKAGES].concat())?;
     outside_clients(slow)?;
     if slow {
         debian_images()?;

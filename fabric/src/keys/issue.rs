@@ -10,11 +10,13 @@ use rcgen::{
     Issuer, KeyPair, KeyUsagePurpose,
 };
 
-use super::{CLIENT_DOMAIN, FORMAT_PREFIX, FORMAT_VERSION, KeysError, NODE_DOMAIN, Name, Role};
+use super::{
+    CLIENT_DOMAIN, END_OF_CERTIFICATE, FORMAT_PREFIX, FORMAT_VERSION, KeysError, NODE_DOMAIN, Name,
+    Role,
+};
 
 /// Holds the authority's certificate and private key. No node or client needs it.
 const AUTHORITY_FILE: &str = "authority.pem";
-const END_OF_CERTIFICATE: &str = "-----END CERTIFICATE-----\n";
 /// The name of the credentials that come with a new authority.
 const FIRST_NAME: &str = "default";
 
@@ -65,7 +67,7 @@ impl Authority {
         let key = KeyPair::from_pem(key).map_err(|error| damaged(error.to_string()))?;
         Ok(Self {
             folder: folder.to_owned(),
-            certificate: [certificate, END_OF_CERTIFICATE].concat(),
+            certificate: [certificate, END_OF_CERTIFICATE, "\n"].concat(),
             issuer: Issuer::new(own_parameters(), key),
         })
     }
@@ -81,6 +83,28 @@ impl Authority {
         Ok(folder)
     }
 
+    /// Makes the files with which an etcd server at `host` speaks TLS, and returns their folder.
+    pub fn issue_for_etcd(&self, host: &str) -> Result<PathBuf, KeysError> {
+        use ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
+        // No etcd may pass for a node or a client.
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-.:".contains(c);
+        let is_ours = host
+            .trim_end_matches('.')
+            .to_lowercase()
+            .ends_with(".invalid");
+        if host.is_empty() || host.starts_with('.') || !host.chars().all(is_allowed) || is_ours {
+            return Err(KeysError::Host(host.to_owned()));
+        }
+        // Its members connect to each other.
+        let purposes = vec![ServerAuth, ClientAuth];
+        let (certificate, key) = self.sign(host, vec![host.to_owned()], purposes)?;
+        let folder = self.folder.join("etcd").join(host);
+        write(&folder, "key.pem", &[&key])?;
+        write(&folder, "certificate.pem", &[&certificate])?;
+        write(&folder, "ca.pem", &[&self.certificate])?;
+        Ok(folder)
+    }
+
     fn issue_into(&self, folder: &Path, role: Role, name: &str) -> Result<(), KeysError> {
         use ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
         let (domains, purposes) = match role {
@@ -91,14 +115,25 @@ impl Authority {
             ),
             Role::Client => (vec![format!("{name}.{CLIENT_DOMAIN}")], vec![ClientAuth]),
         };
+        let (certificate, key) = self.sign(name, domains, purposes)?;
+        let parts: [&str; 3] = [&certificate, &self.certificate, &key];
+        write(folder, role.file_name(), &parts)
+    }
+
+    /// A new certificate and its private key, as PEM.
+    fn sign(
+        &self,
+        name: &str,
+        domains: Vec<String>,
+        purposes: Vec<ExtendedKeyUsagePurpose>,
+    ) -> Result<(String, String), KeysError> {
         let mut parameters = CertificateParams::new(domains)?;
         parameters.distinguished_name = called(name);
         parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         parameters.extended_key_usages = purposes;
         let key = KeyPair::generate()?;
         let certificate = parameters.signed_by(&key, &self.issuer)?.pem();
-        let parts: [&str; 3] = [&certificate, &self.certificate, &key.serialize_pem()];
-        write(folder, role.file_name(), &parts)
+        Ok((certificate, key.serialize_pem()))
     }
 }
 

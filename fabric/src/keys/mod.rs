@@ -24,6 +24,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 /// A file's first line is this, then its format's version.
 const FORMAT_PREFIX: &str = "margay keys ";
 const FORMAT_VERSION: &str = "1";
+const END_OF_CERTIFICATE: &str = "-----END CERTIFICATE-----";
 
 /// The name in every node's certificate, and the only one that a client accepts.
 pub const NODE_DOMAIN: &str = "node.margay.invalid";
@@ -51,6 +52,9 @@ pub enum KeysError {
     /// The file cannot be read or written.
     #[error("cannot use {0:?}: {1}")]
     Io(PathBuf, io::Error),
+    /// No certificate can name it.
+    #[error("{0:?} is no host: write the name or IP address that is in etcd's URL, with no port")]
+    Host(String),
     /// A key or a certificate could not be made.
     #[error("cannot make a key: {0}")]
     Making(#[from] rcgen::Error),
@@ -169,6 +173,34 @@ impl NodeKeys {
     /// How its holder speaks TLS.
     pub fn config(&self) -> Arc<ServerConfig> {
         Arc::clone(&self.0)
+    }
+}
+
+/// A credential's parts as PEM, for speaking TLS to etcd.
+#[derive(Clone)]
+pub struct Pem {
+    /// Its holder's certificate.
+    pub certificate: String,
+    /// The authority's.
+    pub authority: String,
+    /// Its holder's private key.
+    pub key: String,
+}
+
+impl Pem {
+    /// Reads a role's file in `folder`.
+    pub fn load(folder: &Path, role: Role) -> Result<Self, KeysError> {
+        let path = folder.join(role.file_name());
+        let text = read(&path)?;
+        let parts: Vec<_> = text.split_inclusive(END_OF_CERTIFICATE).collect();
+        let flaw = || KeysError::Damaged(path, "it must hold two certificates".to_owned());
+        let parts: [&str; 3] = parts.try_into().map_err(|_| flaw())?;
+        let [certificate, authority, key] = parts.map(str::to_owned);
+        Ok(Self {
+            certificate,
+            authority,
+            key,
+        })
     }
 }
 

@@ -89,7 +89,7 @@ fn cure(line: &str, message: &str) -> Option<String> {
         let best = names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
         return Some(match best.filter(|name| likeness(name) > 0.5) {
             Some(name) => format!("did you mean `{name}`?"),
-            None => "check that it is under the right heading: [node], [defaults] or [tenant.NAME]"
+            None => "check that it is under the right heading: [node], [pool], [defaults] or [tenant.NAME]"
                 .to_owned(),
         });
     }

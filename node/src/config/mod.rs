@@ -1,6 +1,7 @@
 //! What the operator decides, in a TOML file or by flags.
 
 mod error;
+mod pool;
 #[cfg(test)]
 mod tests;
 
@@ -16,9 +17,10 @@ use toml::Spanned;
 
 pub use self::error::ConfigError;
 use self::error::Source;
+pub use self::pool::{Policy, PoolSettings};
 use crate::amount::as_in_flags;
 use crate::text::{MAX_NAME_LEN, is_name};
-use crate::{ClientCount, Gpu, GpuOption, Size, Weight};
+use crate::{ClientCount, Count, Gpu, GpuOption, Size, Weight};
 
 /// The version of the file's format.
 const VERSION: i64 = 1;
@@ -33,6 +35,8 @@ pub struct Config {
     _version: Option<i64>,
     /// What concerns the node as a whole.
     pub node: Settings,
+    /// How this host reaches its pool.
+    pub pool: PoolSettings,
     /// The limits that a tenant has unless it has its own.
     pub defaults: Limits,
     #[serde(rename = "tenant")]
@@ -92,6 +96,8 @@ pub struct Limits {
     pub pinned: Option<Size>,
     /// Processes that use CUDA at once.
     pub clients: Option<ClientCount>,
+    /// The pool's claims at once. Each has the other limits to itself.
+    pub claims: Option<Count<4096>>,
     /// The claim on each GPU's time.
     pub weight: Option<Weight>,
     /// The one user, besides root, whose processes on this host may go by the tenant's name.
@@ -185,6 +191,7 @@ impl Config {
             return Err(source.error(name.span().start, cure));
         }
         config.node.start_paths_from(path.parent().unwrap_or(path));
+        config.pool.start_paths_from(path.parent().unwrap_or(path));
         Ok(Self { source, ..config })
     }
 
