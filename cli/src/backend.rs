@@ -37,8 +37,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let (listener, _name) = args.socket.listen(|path| UnixListener::bind(path))?;
+    // Until then a signal must end a wait for the pool.
+    let placement = args.gpus.open(Origin::Vm)?;
     let stop = signals::catch(&[libc::SIGTERM, libc::SIGINT])?;
-    new(args.gpus.open(Origin::Vm)?, args.pin_limit)?.serve(&listener, stop.as_fd())?;
+    new(placement, args.pin_limit)?.serve(&listener, stop.as_fd())?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -17,6 +17,9 @@ pub struct Args {
     /// Add a node's credential, in DIR/nodes/NAME
     #[arg(long = "node", value_name = "NAME")]
     nodes: Vec<Name>,
+    /// Add the files for an etcd server at this name or IP address, in DIR/etcd/HOST
+    #[arg(long = "etcd", value_name = "HOST")]
+    etcd_hosts: Vec<String>,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
@@ -25,7 +28,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let additions: Vec<_> = clients.chain(nodes).collect();
     let folder = &args.folder;
     let authority = match Authority::open(folder) {
-        Ok(authority) if !additions.is_empty() => authority,
+        Ok(authority) if !additions.is_empty() || !args.etcd_hosts.is_empty() => authority,
         Ok(_) | Err(KeysError::Missing(_)) => {
             let authority = Authority::create(folder)?;
             println!(
@@ -40,6 +43,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     for (role, name) in additions {
         let made = authority.issue(role, name)?.join(role.file_name());
         println!("Made {made:?}.");
+    }
+    for host in &args.etcd_hosts {
+        println!("Made {:?}.", authority.issue_for_etcd(host)?);
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -1,5 +1,6 @@
 //! The flags with which `margay node` serves other hosts.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -14,19 +15,19 @@ pub struct ListenArgs {
     listen: Option<Option<ListenAddress>>,
     /// The folder that holds node.pem, from `margay keys`
     #[arg(long, value_name = "DIR")]
-    keys: Option<PathBuf>,
+    pub keys: Option<PathBuf>,
     /// Do not encrypt TCP links once both ends have authenticated
     #[arg(long)]
     plaintext: bool,
 }
 
 impl ListenArgs {
-    /// Starts listening, if the flags or the configuration give an address or keys.
-    pub fn start(&self, node: &Node, settings: &Settings) -> Result<()> {
+    /// Starts listening, if the flags or the configuration give an address or keys, and says where.
+    pub fn start(&self, node: &Node, settings: &Settings) -> Result<Option<SocketAddr>> {
         let keys = self.keys.as_ref().or(settings.keys.as_ref());
         if self.listen.is_none() && settings.listen.is_none() && keys.is_none() {
             ensure!(!self.plaintext, "--plaintext needs --listen and --keys");
-            return Ok(());
+            return Ok(None);
         }
         let keys = NodeKeys::load(keys.context(
             "a node serves nobody without credentials: make them with `margay keys DIR`, and give --keys DIR",
@@ -43,6 +44,6 @@ impl ListenArgs {
                 "TCP links are not encrypted: whoever is on the path can read and change them"
             );
         }
-        Ok(())
+        Ok(Some(address))
     }
 }

@@ -3,6 +3,7 @@
 mod attach;
 mod backend;
 mod bench;
+mod bench_pool;
 mod bench_shares;
 mod bundle;
 mod cc;
@@ -15,10 +16,13 @@ mod node;
 mod node_args;
 mod operate;
 mod placement;
+mod pool;
+mod pool_tables;
 mod relay;
 mod run;
 mod serve;
 mod signals;
+mod slurm;
 mod smi;
 mod socket;
 mod systemd;
@@ -54,6 +58,9 @@ enum Command {
     Node(node::Args),
     #[command(flatten)]
     Operate(operate::Command),
+    /// Give GPUs of the pool's to SLURM's jobs
+    #[command(subcommand)]
+    Slurm(slurm::Command),
     /// Make a cluster's credentials, or add to them
     Keys(keys::Args),
     /// Print what to add to a VM's definition
@@ -94,6 +101,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Backend(args) => backend::run(&args),
         Command::Serve(args) => serve::run(&args),
         Command::Node(args) => node::run(&args),
+        Command::Slurm(command) => slurm::run(command),
         Command::Keys(args) => keys::run(&args),
         Command::Relay(args) => relay::run(args),
         Command::Operate(command) => operate::run(command),

@@ -16,6 +16,7 @@ use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
 
 use crate::listen::ListenArgs;
 use crate::node_args::{ConfigArgs, socket_from_environment};
+use crate::pool::MemberArgs;
 use crate::{signals, systemd};
 
 #[derive(Debug, clap::Args)]
@@ -24,6 +25,8 @@ pub struct Args {
     local: LocalArgs,
     #[command(flatten)]
     remote: ListenArgs,
+    #[command(flatten)]
+    pool: MemberArgs,
     /// Only check the configuration and the GPUs, and exit
     #[arg(long)]
     check: bool,
@@ -77,6 +80,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let mut signals = signals::catch(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP])?;
     let config = args.local.load()?;
     let settings = config.node.clone();
+    let join = args.pool.prepare(&config, args.remote.keys.as_deref())?;
     let node = Node::start(Installation::current()?, config)?;
     if args.check {
         return Ok(ExitCode::SUCCESS);
@@ -93,7 +97,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             service.serve_metrics(address)?
         );
     }
-    args.remote.start(&node, &settings)?;
+    let bound = args.remote.start(&node, &settings)?;
+    let _member = join(&node, service.socket().to_owned(), bound)?;
     systemd::report_ready();
     loop {
         let mut signal = [0];

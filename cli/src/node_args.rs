@@ -6,6 +6,10 @@ use std::{env, process};
 use anyhow::{Result, ensure};
 use margay_node::{Applicant, Config, GpuOption, GpuSpec, Installation, Node, Origin, Wish};
 
+use crate::pool::EtcdArgs;
+
+/// The socket of the node that a package starts.
+const SYSTEM_SOCKET: &str = "/run/margay/node";
 /// The variable that stands in for `--node`.
 const NODE_VARIABLE: &str = "MARGAY_NODE";
 
@@ -21,6 +25,8 @@ pub struct ConfigArgs {
     /// Where NVIDIA's libraries are for one major version of CUDA, such as 12=/usr/local/cuda-12/lib64
     #[arg(long = "cuda-libraries", value_name = "VERSION=DIR", value_parser = library_folder)]
     libraries: Vec<(u32, PathBuf)>,
+    #[command(flatten)]
+    etcd: EtcdArgs,
 }
 
 fn library_folder(text: &str) -> Result<(u32, PathBuf), String> {
@@ -43,6 +49,7 @@ impl ConfigArgs {
             .unwrap_or_default();
         config.node.sandbox &= !self.no_sandbox;
         config.node.libraries.extend(self.libraries.iter().cloned());
+        self.etcd.apply(&mut config);
         Ok(config)
     }
 }
@@ -69,17 +76,27 @@ pub fn socket_from_environment() -> Option<PathBuf> {
 }
 
 impl NodeArgs {
+    /// The tenant's name.
+    pub fn name(&self, origin: &Origin) -> String {
+        let own = || format!("{origin}-{}", process::id());
+        self.name.clone().unwrap_or_else(own)
+    }
+
+    /// Where a pool's node on this host is looked for.
+    pub fn sockets(&self, config: &Config) -> Vec<PathBuf> {
+        let named = self.node.clone().or_else(socket_from_environment);
+        match named.or(config.node.socket.clone()) {
+            Some(socket) => vec![socket],
+            None => vec![crate::node::default_socket(), SYSTEM_SOCKET.into()],
+        }
+    }
+
     /// The node that gives this tenant these local GPUs, or all that it may use if there are none.
     pub fn open(&self, gpus: &[GpuOption], origin: Origin) -> Result<Node> {
         let mut config = self.config.load()?;
-        let name = self
-            .name
-            .clone()
-            .unwrap_or_else(|| format!("{origin}-{}", process::id()));
         let applicant = Applicant {
-            name,
-            origin,
             wishes: Wish::from_options(gpus),
+            ..Applicant::new(self.name(&origin), origin)
         };
         let socket = self.node.clone().or_else(socket_from_environment);
         let node = match socket.or(config.node.socket.take()) {

@@ -1,6 +1,6 @@
 //! `margay ps`, `top`, `evict`, `drain` and `reload`: the operator's commands to a running node.
 
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::thread;
@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use margay_node::{Config, Operator, Survey, Target};
-use rustix::event::{PollFd, PollFlags, poll};
+use margay_pool::Pool;
 
 use crate::node::default_socket;
 use crate::node_args::socket_from_environment;
-use crate::{signals, tables};
+use crate::pool::{self, EtcdArgs};
+use crate::{pool_tables, signals, tables};
 
 const POLL_PERIOD: Duration = Duration::from_millis(100);
 /// How long a killed worker may take to die.
@@ -20,15 +21,15 @@ const DEATH_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
-    /// List a node's GPUs, tenants and clients
+    /// List a node's GPUs, tenants and clients, or a pool's nodes and claims
     Ps {
         /// Print every figure, as JSON
         #[arg(long)]
         json: bool,
         #[command(flatten)]
-        node: Address,
+        scope: Scope,
     },
-    /// Watch what a node's tenants use
+    /// Watch what the tenants of a node or a pool use
     Top {
         /// The time between updates
         #[arg(long, short = 'd', value_name = "SECONDS", default_value = "1", value_parser = seconds)]
@@ -37,7 +38,7 @@ pub enum Command {
         #[arg(long, short = 'n', value_name = "N")]
         count: Option<u64>,
         #[command(flatten)]
-        node: Address,
+        scope: Scope,
     },
     /// End one client of a node, or all those of a tenant
     #[command(group = clap::ArgGroup::new("whom").required(true))]
@@ -91,6 +92,30 @@ impl Address {
     }
 }
 
+/// One node, or else the whole pool.
+#[derive(Debug, clap::Args)]
+pub struct Scope {
+    #[command(flatten)]
+    node: Address,
+    #[command(flatten)]
+    etcd: EtcdArgs,
+    /// The folder that holds client.pem or node.pem, for etcd
+    #[arg(long, value_name = "DIR")]
+    keys: Option<PathBuf>,
+}
+
+impl Scope {
+    fn pool(&self) -> Result<Option<Pool>> {
+        if self.node.node.is_some() {
+            return Ok(None);
+        }
+        let config = self.node.config.as_deref().map(Config::load).transpose()?;
+        let mut config = config.unwrap_or_default();
+        self.etcd.apply(&mut config);
+        pool::open_to_read(&config, self.keys.as_deref())
+    }
+}
+
 fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.strip_suffix('s').unwrap_or(text).parse().ok();
     let seconds = seconds.filter(|seconds| (0.0..=1e6).contains(seconds));
@@ -101,12 +126,12 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 
 pub fn run(command: Command) -> Result<ExitCode> {
     let outcome = match command {
-        Command::Ps { json, node } => ps(&node.operator()?, json),
+        Command::Ps { json, scope } => ps(&scope, json),
         Command::Top {
             interval,
             count,
-            node,
-        } => top(&node.operator()?, interval, count),
+            scope,
+        } => top(&scope, interval, count),
         Command::Evict {
             target,
             tenant,
@@ -144,35 +169,44 @@ pub fn run(command: Command) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn ps(node: &Operator, as_json: bool) -> Result<()> {
-    let survey = node.survey()?;
-    let text = match as_json {
-        true => serde_json::to_string_pretty(&survey)? + "\n",
-        false => tables::ps(&survey),
+fn ps(scope: &Scope, as_json: bool) -> Result<()> {
+    let survey = || anyhow::Ok(scope.node.operator()?.survey()?);
+    let text = match (scope.pool()?, as_json) {
+        (Some(pool), true) => serde_json::to_string_pretty(&pool.census()?)? + "\n",
+        (Some(pool), false) => pool_tables::ps(&pool.census()?),
+        (None, true) => serde_json::to_string_pretty(&survey()?)? + "\n",
+        (None, false) => tables::ps(&survey()?),
     };
     Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
-fn top(node: &Operator, interval: Duration, count: Option<u64>) -> Result<()> {
-    let mut stop = signals::catch(&[libc::SIGINT, libc::SIGTERM])?;
+fn top(scope: &Scope, interval: Duration, count: Option<u64>) -> Result<()> {
+    if let Some(pool) = scope.pool()? {
+        return repeat(interval, count, || Ok(pool_tables::top(&pool.census()?)));
+    }
+    let node = scope.node.operator()?;
     let mut last = (node.survey()?, Instant::now());
-    for update in 0..count.unwrap_or(u64::MAX) {
-        // The first rates need not keep the user waiting for a long interval.
-        let wait = if update == 0 {
-            interval.min(5 * POLL_PERIOD)
-        } else {
-            interval
-        };
-        let wait = wait.max(POLL_PERIOD).try_into().ok();
-        if rustix::io::retry_on_intr(|| {
-            poll(&mut [PollFd::new(&stop, PollFlags::IN)], wait.as_ref())
-        })? > 0
-        {
-            return Ok(stop.read_exact(&mut [0])?);
+    repeat(interval, count, || {
+        let (before, then) = std::mem::replace(&mut last, (node.survey()?, Instant::now()));
+        Ok(tables::top(&before, &last.0, last.1 - then))
+    })
+}
+
+/// Draws one screen after another, until a signal comes.
+fn repeat(
+    interval: Duration,
+    count: Option<u64>,
+    mut screen: impl FnMut() -> Result<String>,
+) -> Result<()> {
+    let stop = signals::catch(&[libc::SIGINT, libc::SIGTERM])?;
+    // The first rates need not keep the user waiting for a long interval.
+    let mut wait = interval.min(5 * POLL_PERIOD);
+    for _ in 0..count.unwrap_or(u64::MAX) {
+        if signals::arrives(&stop, wait.max(POLL_PERIOD))? {
+            break;
         }
-        let now = (node.survey()?, Instant::now());
-        draw(&tables::top(&last.0, &now.0, now.1 - last.1))?;
-        last = now;
+        draw(&screen()?)?;
+        wait = interval;
     }
     Ok(())
 }

@@ -8,21 +8,27 @@ use anyhow::{Context, Result, ensure};
 use margay_abi::Uuid;
 use margay_fabric::{Keys, Loan, NodeAddress, RelayOptions, RemoteSpec, TenantId, survey};
 use margay_hub::{Placement, Source};
-use margay_node::{GpuOption, Installation, Origin, Share, inert};
+use margay_node::{Applicant, GpuOption, Installation, Node, Origin, Share, inert, is_name};
+use margay_pool::{Claim, Claimant, Pool, Request, Route};
 
 use crate::node_args::NodeArgs;
+use crate::pool;
 
 /// One `--gpu`.
 #[derive(Clone, Debug)]
 enum Wanted {
     Local(GpuOption),
     Remote(RemoteSpec, Share),
+    Pool(Request),
 }
 
 impl FromStr for Wanted {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        if text.split([':', ',']).next() == Some("pool") {
+            return Ok(Self::Pool(text.parse()?));
+        }
         let (spec, share) = Share::split(text)?;
         Ok(match spec.contains("://") && !spec.starts_with("driver:") {
             true => Self::Remote(spec.parse()?, share),
@@ -35,7 +41,7 @@ impl Wanted {
     /// Its node, or none for this host's.
     fn node(&self) -> Option<&NodeAddress> {
         match self {
-            Self::Local(_) => None,
+            Self::Local(_) | Self::Pool(_) => None,
             Self::Remote(spec, _) => Some(spec.node()),
         }
     }
@@ -44,7 +50,8 @@ impl Wanted {
 #[derive(Debug, clap::Args)]
 pub struct PlacementArgs {
     /// A GPU to use: auto, cpu, nvidia:INDEX, nvidia:GPU-UUID, driver:PATH, tcp://HOST[:PORT]/INDEX
-    /// or rdma://HOST[:PORT]/INDEX, then any of ,memory=SIZE and ,weight=N [default: auto]
+    /// or rdma://HOST[:PORT]/INDEX, then any of ,memory=SIZE and ,weight=N; or pool:COUNT, then also
+    /// ,model=NAME ,exclusive ,shared ,pack ,spread ,wait[=SECONDS] ,node=NAME ,transport=NAME [default: auto]
     #[arg(long = "gpu", value_name = "SPEC")]
     gpus: Vec<Wanted>,
     /// The folder that holds client.pem, from `margay keys`, for GPUs on other hosts
@@ -52,11 +59,21 @@ pub struct PlacementArgs {
     keys: Option<PathBuf>,
     #[command(flatten)]
     node: NodeArgs,
+    /// The SLURM license under which the pool's GPUs are claimed
+    #[arg(long, hide = true)]
+    license: Option<String>,
 }
 
 impl PlacementArgs {
     /// Finds each GPU, and checks that its node will lend it.
     pub fn open(&self, origin: Origin) -> Result<Placement> {
+        if let [Wanted::Pool(request)] = &self.gpus[..] {
+            return self.open_pooled(request, origin);
+        }
+        ensure!(
+            !self.gpus.iter().any(|gpu| matches!(gpu, Wanted::Pool(_))),
+            "--gpu pool: claims all the GPUs at once, and takes no other --gpu: give one with a count, like pool:2"
+        );
         if self.gpus.iter().all(|gpu| gpu.node().is_none()) {
             return Ok(self.node.open(&self.local_options(), origin)?.into());
         }
@@ -89,18 +106,75 @@ impl PlacementArgs {
     fn local_options(&self) -> Vec<GpuOption> {
         let local = |gpu: &Wanted| match gpu {
             Wanted::Local(option) => Some(option.clone()),
-            Wanted::Remote(..) => None,
+            Wanted::Remote(..) | Wanted::Pool(_) => None,
         };
         self.gpus.iter().filter_map(local).collect()
     }
 
-    fn open_remote(&self, node: &NodeAddress) -> Result<(Source, Vec<Uuid>)> {
+    /// The pool, if the flags, the environment or the configuration name one.
+    pub fn pool(&self) -> Result<Option<Pool>> {
+        pool::open(&self.node.config.load()?, self.keys.as_deref())
+    }
+
+    fn open_pooled(&self, request: &Request, origin: Origin) -> Result<Placement> {
+        let claimant = Claimant {
+            name: self.node.name(&origin),
+            license: self.license.clone(),
+            sockets: self.node.sockets(&self.node.config.load()?),
+        };
+        ensure!(is_name(&claimant.name), margay_node::Refusal::BadName);
+        let pool = self.pool()?.context(pool::NO_ETCD)?;
+        let claim = pool.claim(request, &claimant)?;
+        let applicant = Applicant::new(claimant.name, origin);
+        Ok(self.place(&claim, &applicant)?.keeping(claim))
+    }
+
+    fn place(&self, claim: &Claim, applicant: &Applicant) -> Result<Placement> {
+        let (id, mut sources, mut devices) = (Some(claim.id()), Vec::new(), Vec::new());
+        for (index, part) in claim.parts().iter().enumerate() {
+            let uuids: Vec<_> = part.gpus.iter().map(|gpu| gpu.uuid).collect();
+            let (node, by) = (&part.node, part.route.reach().name());
+            log::info!(
+                "claim {} has {} of node {node}, by {by}",
+                claim.id(),
+                uuids.len()
+            );
+            devices.extend(uuids.iter().map(|&uuid| (index, uuid)));
+            sources.push(match &part.route {
+                Route::Local(socket) => {
+                    let applicant = Applicant {
+                        claim: id,
+                        ..applicant.clone().only(&uuids)
+                    };
+                    Source::Local(Node::connect(socket, applicant)?)
+                }
+                Route::Remote(node) => {
+                    let loan = |&uuid: &Uuid| Loan {
+                        claim: id,
+                        ..uuid.into()
+                    };
+                    self.relays(node, uuids.iter().map(loan).collect())?
+                }
+            });
+        }
+        Ok(Placement::new(sources, devices)?)
+    }
+
+    fn keys_for(&self, node: &NodeAddress) -> Result<PathBuf> {
         let keys = (self.keys.clone()).or(self.node.config.load()?.node.keys);
-        let keys = std::path::absolute(keys.with_context(|| {
+        Ok(std::path::absolute(keys.with_context(|| {
             format!("{node} serves nobody without credentials: give --keys DIR, from `margay keys`")
-        })?)?;
-        let loans = self.choose(node, &Keys::load(&keys)?)?;
+        })?)?)
+    }
+
+    fn open_remote(&self, node: &NodeAddress) -> Result<(Source, Vec<Uuid>)> {
+        let loans = self.choose(node, &Keys::load(&self.keys_for(node)?)?)?;
         let uuids = loans.iter().map(|loan| loan.uuid).collect();
+        Ok((self.relays(node, loans)?, uuids))
+    }
+
+    fn relays(&self, node: &NodeAddress, loans: Vec<Loan>) -> Result<Source> {
+        let keys = self.keys_for(node)?;
         let (node, installation) = (node.clone(), Installation::current()?);
         let admit = move || {
             let options = RelayOptions {
@@ -117,7 +191,7 @@ impl PlacementArgs {
                 relay
             }) as _
         };
-        Ok((Source::Remote(Box::new(admit)), uuids))
+        Ok(Source::Remote(Box::new(admit)))
     }
 
     /// The GPUs that the specs name on one node.
@@ -140,7 +214,10 @@ impl PlacementArgs {
                 loans.iter().all(|loan| loan.uuid != uuid),
                 "{spec} is given twice: keep one"
             );
-            loans.push(Loan { uuid, share });
+            loans.push(Loan {
+                share,
+                ..uuid.into()
+            });
         }
         Ok(loans)
     }

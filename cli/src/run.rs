@@ -45,7 +45,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 }
 
 /// The variables that make a program find Margay's libraries before any others.
-fn library_variables() -> Result<Vec<(OsString, OsString)>> {
+pub fn library_variables() -> Result<Vec<(OsString, OsString)>> {
     let libraries = Installation::current()?.libraries().to_owned();
     ensure!(
         libraries.join("libcuda.so.1").exists(),

@@ -3,6 +3,9 @@
 use std::io::{self, PipeReader};
 use std::os::fd::IntoRawFd;
 use std::sync::atomic::{AtomicI32, Ordering};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
 
 static WRITER: AtomicI32 = AtomicI32::new(-1);
 
@@ -19,6 +22,12 @@ pub fn catch(signals: &[libc::c_int]) -> io::Result<PipeReader> {
         }
     }
     Ok(reader)
+}
+
+/// Waits up to `limit` for a signal on the pipe, and returns whether there is one.
+pub fn arrives(signals: &PipeReader, limit: Duration) -> io::Result<bool> {
+    let (mut watched, limit) = ([PollFd::new(signals, PollFlags::IN)], limit.try_into().ok());
+    Ok(rustix::io::retry_on_intr(|| poll(&mut watched, limit.as_ref()))? > 0)
 }
 
 extern "C" fn report(signal: libc::c_int) {

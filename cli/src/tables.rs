@@ -5,7 +5,7 @@ use std::time::Duration;
 use margay_node::{Survey, TenantRow, UseRow, inert};
 
 /// Lines up rows under headings. Those that begin with `>` are flush right.
-fn table<const COLUMNS: usize>(
+pub fn table<const COLUMNS: usize>(
     headings: [&str; COLUMNS],
     rows: impl Iterator<Item = [String; COLUMNS]>,
 ) -> String {
@@ -34,7 +34,7 @@ fn table<const COLUMNS: usize>(
     rows.iter().map(line).collect()
 }
 
-fn size(bytes: u64) -> String {
+pub fn size(bytes: u64) -> String {
     let units = [("T", 40), ("G", 30), ("M", 20), ("K", 10)];
     match units.into_iter().find(|(_, shift)| bytes >> shift > 0) {
         Some((unit, shift)) => {
@@ -44,7 +44,7 @@ fn size(bytes: u64) -> String {
     }
 }
 
-fn part(used: u64, limit: Option<u64>) -> String {
+pub fn part(used: u64, limit: Option<u64>) -> String {
     limit.map_or_else(
         || size(used),
         |limit| format!("{}/{}", size(used), size(limit)),

@@ -52,6 +52,9 @@ pub struct Args {
     /// Measure how two busy tenants with weights 1 and 3 divide the GPU
     #[arg(long, conflicts_with_all = ["only", "link"])]
     shares: bool,
+    /// Measure a placement among 1,000 nodes' records, in a pool of its own in this etcd
+    #[arg(long, value_name = "URL", group = "link", conflicts_with_all = ["gpu", "only"])]
+    pool: Option<String>,
     /// Be one of those tenants, on this driver
     #[arg(long, hide = true)]
     contend: Option<CString>,
@@ -92,6 +95,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             unsafe { margay_bench::contend(driver) }?;
         }
         Args { shares: true, .. } => crate::bench_shares::compare(&args.gpu, args.quick)?,
+        Args {
+            pool: Some(etcd),
+            keys,
+            ..
+        } => crate::bench_pool::compare(etcd, keys.as_deref(), args.quick)?,
         Args { echo: true, .. } => margay_bench::echo()?,
         Args {
             peer: Some(address),
