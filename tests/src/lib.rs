@@ -8,6 +8,7 @@ pub mod cache;
 pub mod debian;
 mod dist;
 mod error;
+pub mod etcd;
 pub mod glibc;
 mod job;
 mod program;

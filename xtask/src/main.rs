@@ -1,6 +1,7 @@
 //! `cargo xtask`: sets up, builds and tests Margay.
 
 mod bench_cpu;
+mod bench_pool;
 mod bench_remote;
 mod check;
 mod coverage;
@@ -42,6 +43,8 @@ enum Task {
     Demo,
     /// Time the CPU device beside PoCL and Intel's OpenCL runtime
     BenchCpu,
+    /// Time a placement among 1,000 nodes beside a plain transaction, in a real etcd
+    BenchPool,
     /// Time remote GPUs over loopback TCP, and over Soft-RoCE between two guests
     BenchRemote {
         /// Take few samples, to check that it all works
@@ -87,6 +90,7 @@ fn run(task: Task) -> Result<()> {
         Task::Bundle { archive } => dist::bundle(&archive),
         Task::Samples(args) => samples::run(&args),
         Task::BenchCpu => bench_cpu::run(),
+        Task::BenchPool => bench_pool::run(),
         Task::BenchRemote { quick } => bench_remote::run(quick),
         Task::Demo => check::demo(),
         Task::Test { full } => check::test(full),

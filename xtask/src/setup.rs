@@ -44,7 +44,7 @@ pub const VERBS_PACKAGES: &[&str] = &[
 pub const SOFT_ROCE_PACKAGES: &[&str] = &["ibverbs-providers", "iproute2", "librdmacm1"];
 
 /// The servers that the pool's tests start for themselves.
-pub const POOL_PACKAGES: &[&str] = &["etcd-server", "slurm-wlm"];
+pub const POOL_PACKAGES: &[&str] = &["etcd-client", "etcd-server", "slurm-wlm"];
 
 /// What cudaOpenMP needs besides.
 const OPENMP_PACKAGES: &[&str] = &["libomp-22-dev"];

@@ -16,14 +16,16 @@ use tempfile::TempDir;
 /// Only a hang should reach this.
 const PATIENCE: Duration = Duration::from_secs(120);
 
-static TENANT: LazyLock<PathBuf> = LazyLock::new(|| {
+pub static TENANT: LazyLock<PathBuf> = LazyLock::new(|| {
     let program = Program::new("node/tenant.cpp").flags(["-cudart", "none"]);
     program.build().unwrap()
 });
 
 pub fn margay() -> Command {
     let mut command = Command::new(Dist::find().unwrap().margay());
-    command.env_remove("MARGAY_NODE").env_remove("MARGAY_LOG");
+    for name in ["MARGAY_ETCD", "MARGAY_LOG", "MARGAY_NODE"] {
+        command.env_remove(name);
+    }
     command
 }
 
@@ -166,19 +168,7 @@ impl Host {
 
     /// A new process of a tenant's, or what it was told when it was refused.
     pub fn try_client(&self, name: &str, options: &[&str]) -> Result<Client, String> {
-        let mut run = self.command(&["run", "--name", name]);
-        run.args(options).arg(&*TENANT).arg("obey");
-        let run = run
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
-        let mut process = run.spawn().unwrap();
-        let answers = BufReader::new(process.stdout.take().unwrap());
-        let mut client = Client { process, answers };
-        match client.answer() {
-            Some(0) => Ok(client),
-            _ => Err(client.finish()),
-        }
+        Client::start(self.command(&["run", "--name", name]).args(options))
     }
 
     #[track_caller]
@@ -201,6 +191,29 @@ pub struct Client {
 }
 
 impl Client {
+    /// Starts it under a `margay run`, or returns what that said when it failed.
+    pub fn start(run: &mut Command) -> Result<Self, String> {
+        let run = run
+            .arg(&*TENANT)
+            .arg("obey")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        let mut process = run.spawn().unwrap();
+        let answers = BufReader::new(process.stdout.take().unwrap());
+        let mut client = Self { process, answers };
+        match client.answer() {
+            Some(0) => Ok(client),
+            _ => Err(client.finish()),
+        }
+    }
+
+    /// Kills its `margay run`.
+    #[allow(dead_code, reason = "only the tests of the pool do")]
+    pub fn kill(&mut self) {
+        self.process.kill().unwrap();
+    }
+
     pub fn tell(&mut self, verb: &str, number: u64) {
         writeln!(self.process.stdin.as_mut().unwrap(), "{verb} {number}").unwrap();
     }
