@@ -20,8 +20,6 @@ const LOOK_PERIOD: Duration = Duration::from_secs(2);
 const STAGGER: Duration = Duration::from_millis(200);
 /// The most that it hesitates after it has lost a race, for each that it has lost.
 const BACK_OFF: Duration = Duration::from_millis(5);
-/// A lease is not renewed during a search, so it is used only for this part of its life.
-const LEASE_USE: u32 = 3;
 
 /// Who makes a claim.
 #[derive(Clone, Debug, Default)]
@@ -92,7 +90,7 @@ impl Pool {
             search.give_up_lease();
             let (error, revision) = match outcome {
                 Ok(Ok(claim)) => return Ok(claim),
-                Ok(Err(view)) => (search.shortage(&view), Some(view.revision)),
+                Ok(Err(view)) => (search.shortage(&view), view.quiet_since()),
                 Err(error) => (error, None),
             };
             let left = deadline.map(|end| end.saturating_duration_since(Instant::now()));
@@ -191,11 +189,13 @@ impl Search<'_> {
     }
 
     fn lease(&mut self) -> Result<Lease, PoolError> {
-        let life = self.pool.lease;
-        let fresh = self.lease.filter(|(_, at)| at.elapsed() < life / LEASE_USE);
+        // A search does not renew its lease, so it takes a new one when that is due.
+        let fresh = self
+            .lease
+            .filter(|(_, at)| at.elapsed() < self.pool.period());
         let (lease, _) = *self.lease.insert(match fresh {
             Some(fresh) => fresh,
-            None => (self.pool.etcd.grant(life)?, Instant::now()),
+            None => (self.pool.etcd.grant(self.pool.lease)?, Instant::now()),
         });
         Ok(lease)
     }

@@ -13,8 +13,6 @@ use tokio::time::timeout;
 
 use crate::PoolError;
 
-/// How long one member gets to answer one request.
-const PATIENCE: Duration = Duration::from_secs(5);
 /// The longest answer, which has room for some 50,000 nodes or claims.
 const MAX_ANSWER_LEN: usize = 64 << 20;
 
@@ -55,6 +53,8 @@ impl Guard {
 pub struct Etcd {
     urls: Vec<String>,
     options: ConnectOptions,
+    /// How long one member gets to answer one request.
+    pub patience: Duration,
     /// The member that last answered, and the connection to it.
     current: Mutex<(usize, Option<Client>)>,
     /// Absent only while this is dropped.
@@ -69,11 +69,16 @@ impl std::fmt::Debug for Etcd {
 
 impl Etcd {
     /// It connects at its first use.
-    pub fn new(urls: Vec<String>, tls: Option<TlsOptions>) -> Result<Self, PoolError> {
+    pub fn new(
+        urls: Vec<String>,
+        tls: Option<TlsOptions>,
+        patience: Duration,
+    ) -> Result<Self, PoolError> {
         // A member that is cut off from the others then says so at once.
         let options = ConnectOptions::new().with_require_leader(true);
         Ok(Self {
             urls,
+            patience,
             options: tls.into_iter().fold(options, ConnectOptions::with_tls),
             current: Mutex::default(),
             runtime: Some(Builder::new_current_thread().enable_all().build()?),
@@ -102,7 +107,7 @@ impl Etcd {
                 };
                 Ok((request(client.clone()).await?, client))
             };
-            let error: Option<etcd_client::Error> = match self.block_on(PATIENCE, attempt) {
+            let error: Option<etcd_client::Error> = match self.block_on(self.patience, attempt) {
                 Some(Ok((answer, client))) => {
                     *self.current.lock() = (member, Some(client));
                     return Ok(answer);
@@ -114,7 +119,7 @@ impl Etcd {
             *self.current.lock() = (member, None);
             tries_left -= 1;
             if tries_left == 0 {
-                return Err(explain(url, error));
+                return Err(explain(url, error, self.patience));
             }
         }
     }
@@ -211,13 +216,13 @@ fn kv(client: &Client) -> KvClient {
     client.kv_client().max_decoding_message_size(MAX_ANSWER_LEN)
 }
 
-fn explain(url: &str, error: Option<etcd_client::Error>) -> PoolError {
+fn explain(url: &str, error: Option<etcd_client::Error>, patience: Duration) -> PoolError {
     let deepest = |top: &(dyn Error + 'static)| {
         let chain = std::iter::successors(Some(top), |&error| error.source());
         chain.last().unwrap_or(top).to_string()
     };
     let cause = match &error {
-        None => format!("no answer in {} s", PATIENCE.as_secs()),
+        None => format!("no answer in {} s", patience.as_secs()),
         Some(etcd_client::Error::GRpcStatus(status)) => {
             status.source().map_or(status.message().to_owned(), deepest)
         }

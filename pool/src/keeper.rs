@@ -3,7 +3,7 @@
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use margay_node::{ClaimId, Hold, Petition};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -13,27 +13,48 @@ use crate::route::Vantage;
 use crate::{Part, Pool, PoolError};
 
 /// How soon it tries again what has failed.
-pub const RETRY: Duration = Duration::from_millis(500);
+const RETRY: Duration = Duration::from_millis(500);
+
+/// How long a claimant that is leaving waits for a silent node.
+const FAREWELL_LIMIT: Duration = Duration::from_secs(5);
+
+/// Waits for a thread that has been told to stop, unless a silent etcd or node holds it up. Both
+/// find out by themselves that this process has gone.
+pub fn await_end(thread: &JoinHandle<()>, limit: Duration) {
+    let start = Instant::now();
+    while !thread.is_finished() && start.elapsed() < limit {
+        thread::sleep(Duration::from_millis(1));
+    }
+}
 
 /// A thread that is told to stop on drop, and is waited for.
 #[derive(Debug)]
-pub struct Keeper(Option<(PipeWriter, JoinHandle<()>)>);
+pub struct Keeper {
+    stopper: Option<PipeWriter>,
+    thread: JoinHandle<()>,
+    patience: Duration,
+}
 
 impl Keeper {
-    fn spawn(name: &str, work: impl FnOnce(Stop) + Send + 'static) -> io::Result<Self> {
+    fn spawn(
+        name: &str,
+        patience: Duration,
+        work: impl FnOnce(Stop) + Send + 'static,
+    ) -> io::Result<Self> {
         let (stop, stopper) = io::pipe()?;
         let thread = thread::Builder::new().name(name.to_owned());
-        Ok(Self(Some((stopper, thread.spawn(|| work(Stop(stop)))?))))
+        Ok(Self {
+            stopper: Some(stopper),
+            thread: thread.spawn(|| work(Stop(stop)))?,
+            patience,
+        })
     }
 }
 
 impl Drop for Keeper {
     fn drop(&mut self) {
-        if let Some((stopper, thread)) = self.0.take() {
-            drop(stopper);
-            // A panic has been reported already.
-            let _ = thread.join();
-        }
+        self.stopper = None;
+        await_end(&self.thread, self.patience);
     }
 }
 
@@ -60,7 +81,7 @@ impl Trouble {
     pub fn note(&mut self, what: &str, outcome: Result<(), String>, period: Duration) -> Duration {
         match (&outcome, self.0) {
             (Err(error), false) => {
-                log::warn!("{what} may lapse from the pool; work goes on: {error}")
+                log::warn!("{what} cannot be kept in the pool, but work goes on: {error}")
             }
             (Ok(()), true) => log::warn!("{what} is in the pool again"),
             _ => {}
@@ -81,7 +102,7 @@ pub fn keep_lease(
     lease: Lease,
     entries: Vec<Entry>,
 ) -> io::Result<Keeper> {
-    Keeper::spawn("claim-lease", move |stop| {
+    Keeper::spawn("claim-lease", pool.etcd.patience, move |stop| {
         let (mut lease, mut trouble) = (lease, Trouble::default());
         let mut renew = || -> Result<(), PoolError> {
             if !pool.etcd.renew(lease)? {
@@ -109,7 +130,7 @@ pub fn keep_hold(
     vantage: Vantage,
     tenant: String,
 ) -> io::Result<Keeper> {
-    Keeper::spawn("claim-hold", move |stop| {
+    Keeper::spawn("claim-hold", FAREWELL_LIMIT, move |stop| {
         let id = petition.id;
         let ask = || match vantage.hold(&route, &tenant, &petition) {
             Ok((hold, granted)) if granted == gpus => Ok(hold),

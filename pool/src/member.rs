@@ -12,7 +12,7 @@ use margay_fabric::{DEFAULT_PORT, NodeAddress};
 use margay_node::{Membership, Occupancy, PoolSettings};
 
 use crate::etcd::{Entry, Guard, Lease};
-use crate::keeper::Trouble;
+use crate::keeper::{Trouble, await_end};
 use crate::record::{Record, VERSION, check_name};
 use crate::route::{host_name, this_host};
 use crate::usage::Meter;
@@ -69,7 +69,8 @@ impl Address {
 #[derive(Debug)]
 pub struct Member {
     is_over: Arc<AtomicBool>,
-    thread: Option<JoinHandle<()>>,
+    thread: JoinHandle<()>,
+    patience: Duration,
 }
 
 impl Pool {
@@ -97,19 +98,20 @@ impl Pool {
         };
         let stop = Arc::clone(&is_over);
         let thread = thread::Builder::new().name("publisher".to_owned());
-        let thread = Some(thread.spawn(move || publisher.run(&stop, joined))?);
-        Ok(Member { is_over, thread })
+        let thread = thread.spawn(move || publisher.run(&stop, joined))?;
+        Ok(Member {
+            is_over,
+            thread,
+            patience: self.etcd.patience,
+        })
     }
 }
 
 impl Drop for Member {
     fn drop(&mut self) {
         self.is_over.store(true, Ordering::SeqCst);
-        if let Some(thread) = self.thread.take() {
-            thread.thread().unpark();
-            // A panic has been reported already.
-            let _ = thread.join();
-        }
+        self.thread.thread().unpark();
+        await_end(&self.thread, self.patience);
     }
 }
 

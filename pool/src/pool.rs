@@ -22,6 +22,10 @@ use crate::{PoolError, Reach, Request, Route};
 const DEFAULT_LEASE: Duration = Duration::from_secs(15);
 /// The shortest that etcd grants.
 const SHORTEST_LEASE: Duration = Duration::from_secs(2);
+/// How often a lease is renewed in its life.
+const RENEWALS: u32 = 3;
+/// etcd gets until the next renewal to answer, and at least this long.
+const LEAST_PATIENCE: Duration = Duration::from_secs(5);
 const ETCD_PORT: u16 = 2379;
 
 /// A pool. It connects to etcd when it is first used, and its clones share the connection.
@@ -48,11 +52,13 @@ impl Pool {
         let lease = settings
             .lease
             .map(|it| Duration::from_secs(it.get().into()));
+        let lease = lease.unwrap_or(DEFAULT_LEASE).max(SHORTEST_LEASE);
+        let patience = (lease / RENEWALS).max(LEAST_PATIENCE);
         let client_keys = keys.filter(|_| role == Role::Client);
         Ok(Self {
             layout: Layout::new(settings.name.as_deref().unwrap_or("default"))?,
-            etcd: Arc::new(Etcd::new(urls, tls.transpose()?)?),
-            lease: lease.unwrap_or(DEFAULT_LEASE).max(SHORTEST_LEASE),
+            etcd: Arc::new(Etcd::new(urls, tls.transpose()?, patience)?),
+            lease,
             policy: settings.policy.unwrap_or_default(),
             keys: client_keys.map(Keys::load).transpose()?,
         })
@@ -60,7 +66,7 @@ impl Pool {
 
     /// How often leases are renewed, and nodes report what is used.
     pub fn period(&self) -> Duration {
-        self.lease / 3
+        self.lease / RENEWALS
     }
 
     pub(crate) fn vantage(&self, sockets: &[PathBuf]) -> Vantage {

@@ -88,7 +88,7 @@ impl Site {
 pub struct View {
     pub sites: Vec<Site>,
     /// When the last claims were read.
-    pub revision: Revision,
+    revision: Revision,
     unreadable: usize,
 }
 
@@ -154,6 +154,13 @@ impl View {
             site.claims = Some((revision, by_node.remove(&*site.name).unwrap_or_default()));
         }
         self.revision = revision;
+    }
+
+    /// The moment after which the end of a claim is worth a new look. There is none if a node has
+    /// refused, since claimants that are refused would wake each other by withdrawing.
+    pub fn quiet_since(&self) -> Option<Revision> {
+        let is_quiet = self.sites.iter().all(|site| site.rejections.is_empty());
+        is_quiet.then_some(self.revision)
     }
 
     pub fn offers(&self, request: &Request, when: When) -> impl Iterator<Item = Offer> {

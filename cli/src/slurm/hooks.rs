@@ -15,7 +15,7 @@ use std::str::FromStr;
 use std::time::Duration;
 use std::{env, thread};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use margay_control::{Listener, SOCKET_VARIABLE};
 use margay_node::{Config, Installation, Origin, inert};
 use rustix::fs::Mode;
@@ -31,6 +31,8 @@ const WAIT_SECONDS: u32 = 5;
 const END_LIMIT: Duration = Duration::from_secs(30);
 /// How often a holder checks that its job has not ended without an epilog.
 const WATCH_PERIOD: Duration = Duration::from_secs(120);
+/// How long a prolog gives SLURM's controller before it asks again.
+const CONTROLLER_PAUSE: Duration = Duration::from_secs(5);
 /// What a holder says once it serves.
 const READY: &str = "ready\n";
 
@@ -87,7 +89,12 @@ impl Files {
 pub fn prolog(config_file: &Path, state: &StateArgs) -> Result<()> {
     let (files, config) = (Files::new(state)?, Config::load(config_file)?);
     let licenses = super::licenses(&config)?;
-    let Some(job) = Job::find(files.id)? else {
+    // A controller that is busy or restarting must not cost the cluster a node.
+    let again = |_| {
+        thread::sleep(CONTROLLER_PAUSE);
+        Job::find(files.id)
+    };
+    let Some(job) = Job::find(files.id).or_else(again).or_else(again)? else {
         return Ok(());
     };
     let mut asked = job.licenses.clone();
@@ -200,7 +207,7 @@ pub fn epilog(state: &StateArgs) -> Result<()> {
         holder.set_read_timeout(Some(END_LIMIT))?;
         let outcome = holder.read(&mut [0]).map_err(|error| error.kind());
         if outcome == Err(io::ErrorKind::WouldBlock) {
-            bail!(
+            log::warn!(
                 "job {}'s GPUs are not back yet: see {:?}",
                 files.id,
                 files.log

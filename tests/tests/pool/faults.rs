@@ -95,7 +95,7 @@ fn an_outage_of_etcd_stops_only_new_placements() {
             "check that it is running",
         ],
     );
-    let has_noticed = |node: &crate::node::Host| node.log().contains("may lapse");
+    let has_noticed = |node: &crate::node::Host| node.log().contains("work goes on");
     eventually(|| cluster.nodes.iter().all(has_noticed));
     assert_eq!(running.ask("work", 1), 0);
     assert_eq!(cluster.client("explicit", &address).ask("work", 1), 0);

@@ -10,7 +10,7 @@ use crate::node::assert_has;
 
 const OTHER: &str = "192.0.2.2";
 /// Only a hang should reach this.
-const PATIENCE: Duration = Duration::from_secs(1800);
+const PATIENCE: Duration = Duration::from_secs(900);
 
 #[test]
 #[ignore = "boots two guests, which run etcd and MPI in emulation"]

@@ -148,8 +148,9 @@ impl Drop for Slurm {
 
 #[test]
 fn jobs_queue_for_the_pools_gpus_and_give_them_back() {
-    let cluster = Cluster::new(&[1, 1, 1], SHORT_LEASE);
-    let mut slurm = Slurm::start(&cluster, "margay:3,other:1");
+    let kinds = "[pool.licenses]\nmargay = \"\"\nlarge = \"memory=5G\"";
+    let cluster = Cluster::new(&[1, 1, 1], &format!("{SHORT_LEASE}\n{kinds}"));
+    let mut slurm = Slurm::start(&cluster, "margay:3,large:1,other:1");
     let holders = || {
         let claims = cluster.claims().into_iter();
         claims
@@ -178,6 +179,22 @@ fn jobs_queue_for_the_pools_gpus_and_give_them_back() {
     // A job that asks for none gets none.
     slurm.ask("sbatch", &["--wrap", "echo \"[$MARGAY_SOCKET]\""]);
     eventually(|| slurm.read("slurm-3.out") == "[]\n");
+
+    for (licenses, reason) in [("large", "could ever give"), ("large,margay", "keep one")] {
+        let words = [
+            "--parsable",
+            "--no-requeue",
+            "-L",
+            licenses,
+            "--wrap",
+            "echo ran",
+        ];
+        let job = slurm.ask("sbatch", &words);
+        slurm.await_state(&job, "FAILED");
+        let output = slurm.read(&format!("slurm-{job}.out"));
+        assert_has(&output, &["the job has no GPUs", reason]);
+        assert!(!output.contains("ran\n"), "{output}");
+    }
 
     // SLURM starts a job whose GPUs another tenant has, and it goes back to the queue.
     let other = cluster.client("vm", "pool:2,wait");
