@@ -70,3 +70,6 @@ pub const WAIT: u64 = code::<()>(0, 0x47);
 pub const EXPORT: u64 = code::<Transfer>(IN, 0x48);
 /// Gets a ticket for an exported descriptor.
 pub const IMPORT: u64 = code::<Transfer>(IN | OUT, 0x49);
+/// Returns the size of the host's pages behind guest RAM. Memory that is shared must start and end
+/// at multiples of it.
+pub const GRANULE: u64 = code::<()>(0, 0x4a);

@@ -5,6 +5,7 @@
 #include <linux/module.h>
 #include <linux/nospec.h>
 #include <linux/sched/mm.h>
+#include <linux/sizes.h>
 #include <linux/slab.h>
 #include <linux/uaccess.h>
 
@@ -155,6 +156,8 @@ static int try_hello(struct margay_client *client, struct margay_hello *args, bo
 	if (err != -EINTR && req->answered)
 		text_len = min3(le32_to_cpu(req->reply->text_len), args->reply_len,
 				(u32)VIRTIO_MARGAY_MAX_TEXT);
+	if (!err)
+		client->granule = le64_to_cpu(req->reply->value) == SZ_2M ? SZ_2M : PAGE_SIZE;
 	*lost = err == -ENODEV && !req->answered;
 	if (!*lost)
 		args->reply_len = text_len;
@@ -294,6 +297,8 @@ static long ask_host(struct margay_client *client, unsigned int cmd, void __user
 		return margay_descriptor_export(client, arg);
 	case MARGAY_IOC_IMPORT:
 		return margay_descriptor_import(client, arg);
+	case MARGAY_IOC_GRANULE:
+		return client->granule;
 	default:
 		return -ENOTTY;
 	}
@@ -348,6 +353,7 @@ static int margay_open(struct inode *inode, struct file *file)
 	/* misc_open() holds off misc_deregister(), so the device is still there. */
 	kref_get(&device->ref);
 	client->device = device;
+	client->granule = PAGE_SIZE;
 	mmgrab(current->mm);
 	client->mm = current->mm;
 	mutex_init(&client->mutex);

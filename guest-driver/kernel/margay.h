@@ -123,6 +123,7 @@ struct margay_queue {
  * @mutex: one request at a time; guards changes to @regions and @queues
  * @id: its name to the host; 0 before hello
  * @epoch: the run of the link in which it said hello
+ * @granule: the least that its worker can map; more than a page on hugetlbfs
  * @gone: it can no longer reach its worker
  * @closing: @close_work has been queued
  * @regions: memory that the host may be using, by page number in the worker
@@ -138,6 +139,7 @@ struct margay_client {
 	struct mutex mutex;
 	u32 id;
 	u64 epoch;
+	u32 granule;
 	bool gone;
 	atomic_t closing;
 	struct xarray regions;

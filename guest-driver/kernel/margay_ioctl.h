@@ -75,5 +75,10 @@ struct margay_transfer {
 #define MARGAY_IOC_EXPORT	_IOW(MARGAY_IOC_TYPE, 0x48, struct margay_transfer)
 /* Sets @ticket from an @fd that any client of this device exported. */
 #define MARGAY_IOC_IMPORT	_IOWR(MARGAY_IOC_TYPE, 0x49, struct margay_transfer)
+/*
+ * Returns the size of the host's pages behind guest RAM. Memory that is shared
+ * must start and end at multiples of it.
+ */
+#define MARGAY_IOC_GRANULE	_IO(MARGAY_IOC_TYPE, 0x4a)
 
 #endif /* _UAPI_MARGAY_IOCTL_H */

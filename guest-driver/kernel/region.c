@@ -106,8 +106,11 @@ static struct region *region_new(u64 len, bool lent)
 	return region;
 }
 
-/* Takes the largest blocks that the allocator has, and never wakes the OOM killer. */
-static int allocate_pages(struct region *region)
+/*
+ * Takes the largest blocks that the allocator has, down to order @least, and
+ * never wakes the OOM killer.
+ */
+static int allocate_pages(struct region *region, unsigned int least)
 {
 	const gfp_t gfp = GFP_HIGHUSER | __GFP_ACCOUNT | __GFP_ZERO | __GFP_NOWARN;
 	unsigned int order = RUN_ORDER;
@@ -119,9 +122,10 @@ static int allocate_pages(struct region *region)
 		if (fatal_signal_pending(current))
 			return -EINTR;
 		order = min_t(unsigned int, order, ilog2(region->size - region->count));
-		block = alloc_pages(gfp | (order ? __GFP_NORETRY : __GFP_RETRY_MAYFAIL), order);
+		block = alloc_pages(gfp | (order > least ? __GFP_NORETRY : __GFP_RETRY_MAYFAIL),
+				    order);
 		if (!block) {
-			if (!order--)
+			if (order-- <= least)
 				return -ENOMEM;
 			continue;
 		}
@@ -162,6 +166,19 @@ static unsigned long run_end(const struct region *region, unsigned long first)
 	while (end < region->count && page_to_pfn(region->pages[end]) == pfn + (end - first))
 		end++;
 	return end;
+}
+
+/* Whether every run is made of whole pages of the host, as lent memory seldom is. */
+static bool is_granular(const struct region *region, u32 granule)
+{
+	unsigned long first, end;
+
+	for (first = 0; first < region->count; first = end) {
+		end = run_end(region, first);
+		if (!IS_ALIGNED(page_to_pfn(region->pages[first]) | end, granule >> PAGE_SHIFT))
+			return false;
+	}
+	return true;
 }
 
 static struct margay_request *map_request(const struct region *region, u64 address)
@@ -217,7 +234,13 @@ static long add_region(struct margay_client *client, const struct margay_range *
 
 	if (IS_ERR(region))
 		return PTR_ERR(region);
-	err = lent ? pin_pages(region, range->source) : allocate_pages(region);
+	if (lent) {
+		err = pin_pages(region, range->source);
+		if (!err && !is_granular(region, client->granule))
+			err = -E2BIG;
+	} else {
+		err = allocate_pages(region, get_order(client->granule));
+	}
 	if (!err)
 		err = map_in_worker(client, region, range->address);
 	region_put(region);

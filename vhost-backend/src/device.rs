@@ -29,9 +29,6 @@ pub const UNSHARED_RAM: &str = "the guest's RAM is not shared with the backend: 
     `-object memory-backend-memfd,id=ram,size=SIZE,share=on -machine memory-backend=ram`, or \
     cloud-hypervisor `--memory size=SIZE,shared=on`";
 
-const HUGETLBFS_RAM: &str = "the guest's RAM is on hugetlbfs, of which workers cannot map single \
-    pages, so its CUDA programs will fail: use memory-backend-memfd without hugetlb=on";
-
 /// The guest gives us up for dead after four of these without a word.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// A driver fills the event virtqueue before it starts. If that stays empty for this many
@@ -64,7 +61,6 @@ pub struct Device {
     /// Heartbeats owed on running virtqueues; `None` once anything has come from the guest.
     beats_unheard: Option<u32>,
     was_started: bool,
-    has_hugetlbfs: bool,
 }
 
 impl Device {
@@ -86,7 +82,6 @@ impl Device {
             owes_heartbeat: true,
             beats_unheard: Some(0),
             was_started: false,
-            has_hugetlbfs: false,
         })
     }
 
@@ -311,10 +306,8 @@ impl VhostUserBackendMut for Device {
 
     /// The VMM gets its answer only once no worker has the memory that it took away.
     fn update_memory(&mut self, memory: GuestMemoryAtomic<GuestMemoryMmap>) -> io::Result<()> {
-        if !self.has_hugetlbfs && crate::memory::has_hugetlbfs(&memory.memory()) {
-            self.has_hugetlbfs = true;
-            log::error!("{HUGETLBFS_RAM}");
-        }
+        self.session
+            .set_granule(crate::memory::granule(&memory.memory()));
         let backing = Backing::of(&memory.memory())?;
         let lost = self.backing.lost_in(&backing);
         if !lost.is_empty() {

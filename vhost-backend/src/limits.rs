@@ -12,3 +12,5 @@ pub const DESCRIPTORS: usize = 4096;
 pub const EXTENTS_PER_CLIENT: usize = 49152;
 /// How long workers get to come to rest when the VM stops, while its VMM waits for us.
 pub const PAUSE: Duration = Duration::from_secs(5);
+/// The largest page of guest RAM. Linux allocates no larger block on demand than two of these.
+pub const GRANULE: u64 = 2 << 20;

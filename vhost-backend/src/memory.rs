@@ -62,11 +62,28 @@ pub fn ram_size(memory: &GuestMemoryMmap) -> u64 {
     memory.iter().map(GuestMemoryRegion::len).sum()
 }
 
-/// Whether some RAM is in files that can be mapped only in huge pages, which runs are not.
-pub fn has_hugetlbfs(memory: &GuestMemoryMmap) -> bool {
-    let mut files = memory.iter().filter_map(GuestMemoryRegion::file_offset);
-    files.any(|backing| {
-        rustix::fs::fstatfs(backing.file()).is_ok_and(|system| system.f_type == HUGETLBFS_MAGIC)
+/// The least that can be mapped of a file: a page, which on hugetlbfs is a huge one.
+fn granule_of(file: &File) -> u64 {
+    match rustix::fs::fstatfs(file) {
+        Ok(system) if system.f_type == HUGETLBFS_MAGIC => system.f_bsize.unsigned_abs(),
+        _ => PAGE_SIZE,
+    }
+}
+
+/// The largest page behind any of the guest's RAM.
+pub fn granule(memory: &GuestMemoryMmap) -> u64 {
+    let files = memory.iter().filter_map(GuestMemoryRegion::file_offset);
+    let granules = files.map(|backing| granule_of(backing.file()));
+    granules.max().unwrap_or(PAGE_SIZE)
+}
+
+/// Whether a worker can map these back to back from `address` without cutting a page of theirs.
+pub fn is_mappable(mut address: u64, stretches: &[Stretch]) -> bool {
+    stretches.iter().all(|stretch| {
+        let edges = stretch.extents.iter().map(|part| part.offset | part.len);
+        let edges = edges.fold(address, |all, edge| all | edge);
+        address += stretch.len();
+        edges.is_multiple_of(granule_of(&stretch.file))
     })
 }
 
@@ -116,17 +133,40 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn hugetlbfs_is_told_from_tmpfs() {
-        let ram = |flags| {
+    const HUGE: u64 = 2 << 20;
+
+    /// A region of tmpfs, and then one of a file made with `flags`.
+    fn ram(flags: MemfdFlags) -> GuestMemoryMmap {
+        let regions = [(0, MemfdFlags::empty()), (2 * HUGE, flags)].map(|(start, flags)| {
             let file = File::from(memfd_create("ram", flags).unwrap());
-            file.set_len(2 << 20).unwrap();
-            let region = (GuestAddress(0), 2 << 20, Some(FileOffset::new(file, 0)));
-            GuestMemoryMmap::from_ranges_with_files([region]).unwrap()
-        };
-        assert!(!has_hugetlbfs(&ram(MemfdFlags::empty())));
-        assert!(has_hugetlbfs(&ram(
-            MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB
-        )));
+            file.set_len(2 * HUGE).unwrap();
+            (GuestAddress(start), 4 << 20, Some(FileOffset::new(file, 0)))
+        });
+        GuestMemoryMmap::from_ranges_with_files(regions).unwrap()
+    }
+
+    #[test]
+    fn only_whole_pages_of_hugetlbfs_are_mappable() {
+        assert_eq!(granule(&ram(MemfdFlags::empty())), PAGE_SIZE);
+        let ram = ram(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB);
+        assert_eq!(granule(&ram), HUGE);
+        for (target, address, len, expected) in [
+            (PAGE_SIZE, PAGE_SIZE, PAGE_SIZE, true),
+            (HUGE, 2 * HUGE, 2 * HUGE, true),
+            (
+                HUGE - PAGE_SIZE,
+                2 * HUGE - PAGE_SIZE,
+                HUGE + PAGE_SIZE,
+                true,
+            ),
+            (HUGE, 2 * HUGE - PAGE_SIZE, HUGE + PAGE_SIZE, false),
+            (PAGE_SIZE, 2 * HUGE, HUGE, false),
+            (HUGE, 2 * HUGE + PAGE_SIZE, HUGE, false),
+            (HUGE, 2 * HUGE, PAGE_SIZE, false),
+        ] {
+            let stretches = translate(&ram, [Run { address, len }].into_iter(), 2).unwrap();
+            let found = is_mappable(target, &stretches);
+            assert_eq!(found, expected, "{len:#x} from {address:#x} at {target:#x}");
+        }
     }
 }

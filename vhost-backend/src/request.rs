@@ -21,6 +21,12 @@ pub enum Refusal {
     Limit(u64, &'static str),
     #[error(transparent)]
     Host(#[from] Failure),
+    #[error(
+        "the guest's RAM is pages of {} MiB, and a guest can share only those of up to 2 MiB: \
+         give the VM that size, as `margay attach --huge-pages` does",
+        .0 >> 20
+    )]
+    GiantPages(u64),
     #[error("the worker has ended")]
     Gone,
     #[error(
@@ -46,7 +52,7 @@ impl Refusal {
             Self::Invalid(_) => status::INVALID,
             Self::Unsupported(_) => status::UNSUPPORTED,
             Self::Limit(..) => status::LIMIT,
-            Self::Host(Failure::Refused(_)) => status::REFUSED,
+            Self::Host(Failure::Refused(_)) | Self::GiantPages(_) => status::REFUSED,
             Self::Host(Failure::Broken(_)) | Self::Gone => status::GONE,
             Self::Version(_) => status::VERSION,
         }
@@ -165,6 +171,12 @@ impl Request {
         let stretches = memory::translate(ram, runs.clone(), limits::EXTENTS_PER_CLIENT).ok_or(
             Refusal::Invalid("the runs are not whole pages of shared guest RAM"),
         )?;
+        if !memory::is_mappable(address, &stretches) {
+            return Err(Refusal::Invalid(
+                "the guest's RAM is huge pages, and the runs are not: upgrade the guest's module \
+                 and libraries, and restart programs that are older than that RAM",
+            ));
+        }
         Ok(Self::Map {
             range,
             runs: runs.collect(),

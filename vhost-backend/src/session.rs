@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Instant;
 
+use margay_device_abi::PAGE_SIZE;
 use margay_device_abi::virtio::{self, EVENT_GONE, Event, Reply};
 use rangemap::RangeSet;
 use vm_memory::GuestMemoryMmap;
@@ -64,6 +65,8 @@ pub struct Session {
     clients: HashMap<Serial, Client>,
     last_serial: Serial,
     pin_limit: Option<u64>,
+    /// The largest page behind the guest's RAM.
+    granule: u64,
 }
 
 impl Session {
@@ -75,7 +78,16 @@ impl Session {
             clients: HashMap::new(),
             last_serial: 0,
             pin_limit,
+            granule: PAGE_SIZE,
         }
+    }
+
+    /// Notes the size of the guest's pages, which clients learn as they open.
+    pub fn set_granule(&mut self, granule: u64) {
+        if granule > limits::GRANULE && granule != self.granule {
+            self.complaints.make(Refusal::GiantPages(granule));
+        }
+        self.granule = granule;
     }
 
     /// Ends every client, unanswered, since their buffers belong to a driver that is gone.
@@ -216,6 +228,9 @@ impl Session {
     fn open(&mut self, id: u32, greeting: Vec<u8>) -> Result<Plan, Refusal> {
         let epoch = self.epoch.as_mut().ok_or(Refusal::Gone)?;
         Refusal::unless_below(self.clients.len(), limits::CLIENTS, "clients")?;
+        if self.granule > limits::GRANULE {
+            return Err(Refusal::GiantPages(self.granule));
+        }
         self.last_serial += 1;
         let serial = self.last_serial;
         let errands = errand::spawn(serial, epoch.tenant.clone(), self.mailbox.clone())
@@ -313,7 +328,7 @@ impl Session {
             return answer;
         };
         match done {
-            Done::Greeted(text) => answer.text = text,
+            Done::Greeted(text) => (answer.value, answer.text) = (self.granule, text),
             Done::Mapped => {}
             Done::Unmapped(range) => client.remove_mapping(range.start),
             Done::QueueOpened {

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
 use margay_control::Extent;
-use margay_wire::window::{Window, holds};
+use margay_wire::window::{HUGE_PAGE_SIZE, Window, holds};
 use parking_lot::RwLock;
 
 use crate::memory::{Mapping, Span};
@@ -29,7 +29,9 @@ pub enum MapError {
 /// The host part of a client's window, at any address here.
 #[derive(Debug)]
 pub struct ClientMemory {
-    window: Mapping,
+    /// Holds the window, from its first multiple of a huge page: guest RAM on hugetlbfs can be
+    /// mapped only at addresses that are aligned as the client's are.
+    reserved: Mapping,
     regions: RwLock<Regions<()>>,
 }
 
@@ -41,9 +43,15 @@ fn size(number: u64) -> usize {
 impl ClientMemory {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
-            window: Mapping::reserve(size(Window::HOST_LEN))?,
+            reserved: Mapping::reserve(size(Window::HOST_LEN) + HUGE_PAGE_SIZE)?,
             regions: RwLock::default(),
         })
+    }
+
+    /// Where in the reservation an address of the client's is.
+    fn offset(&self, address: u64) -> usize {
+        let start = self.reserved.span().start().addr().get();
+        start.next_multiple_of(HUGE_PAGE_SIZE) - start + size(window_offset(address))
     }
 
     /// Maps extents of `file` back to back from `address`, as one region, or else maps nothing.
@@ -64,10 +72,10 @@ impl ClientMemory {
         }
         let mut regions = self.regions.write();
         regions.insert(address, len, ())?;
-        let mut offset = size(window_offset(address));
+        let mut offset = self.offset(address);
         for extent in extents {
             let (source, extent_len) = (Some((file, extent.offset)), size(extent.len));
-            if let Err(error) = self.window.overlay(offset, extent_len, source) {
+            if let Err(error) = self.reserved.overlay(offset, extent_len, source) {
                 regions.remove(address);
                 self.blank(&(address..address + len))?;
                 return Err(error.into());
@@ -90,14 +98,14 @@ impl ClientMemory {
     }
 
     fn blank(&self, region: &Range<u64>) -> io::Result<()> {
-        let (offset, len) = (window_offset(region.start), region.end - region.start);
-        self.window.overlay(size(offset), size(len), None)
+        let (offset, len) = (self.offset(region.start), region.end - region.start);
+        self.reserved.overlay(offset, size(len), None)
     }
 
     /// Where the client's `len` bytes from `address` are here, if it has mapped them all.
     pub fn span(&self, address: u64, len: u64) -> Option<Span> {
-        let span = self.window.span();
-        span.part(size(window_offset(address)), size(len))
+        let span = self.reserved.span();
+        span.part(self.offset(address), size(len))
             .filter(|_| self.regions.read().covers(address, len))
     }
 }
