@@ -8,10 +8,13 @@ mod bench_shares;
 mod bundle;
 mod cc;
 mod clients;
+mod connect;
+mod doctor;
 mod keys;
 mod listen;
 mod logger;
 mod manual;
+mod network;
 mod node;
 mod node_args;
 mod operate;
@@ -65,6 +68,8 @@ enum Command {
     Keys(keys::Args),
     /// Print what to add to a VM's definition
     Attach(attach::Args),
+    /// Check each link between a program and its GPU, on a host or in a guest
+    Doctor(doctor::Args),
     /// Show this guest's GPUs and their processes, as nvidia-smi does
     Smi(smi::Args),
     /// Measure what Margay adds to the same work on the driver alone
@@ -75,6 +80,10 @@ enum Command {
     Completions(manual::CompletionsArgs),
     #[command(hide = true)]
     Manual(manual::PagesArgs),
+    #[command(hide = true)]
+    Connect,
+    #[command(hide = true)]
+    Trial,
     #[command(hide = true)]
     GuestAgent,
     #[command(hide = true)]
@@ -107,6 +116,9 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Operate(command) => operate::run(command),
         Command::Monitor(args) => node::monitor(&args),
         Command::Attach(args) => attach::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Trial => doctor::trial::run(),
+        Command::Connect => connect::run(),
         Command::Bench(args) => bench::run(&args),
         Command::Smi(args) => smi::run(&args),
         Command::Tune(args) => tune::run(&args),

@@ -62,6 +62,9 @@ pub struct PlacementArgs {
     /// The SLURM license under which the pool's GPUs are claimed
     #[arg(long, hide = true)]
     license: Option<String>,
+    /// What other processes are known by too, if remote nodes are to take them for one tenant.
+    #[arg(skip)]
+    pub tenant: Option<TenantId>,
 }
 
 impl PlacementArgs {
@@ -176,11 +179,12 @@ impl PlacementArgs {
     fn relays(&self, node: &NodeAddress, loans: Vec<Loan>) -> Result<Source> {
         let keys = self.keys_for(node)?;
         let (node, installation) = (node.clone(), Installation::current()?);
+        let tenant = self.tenant;
         let admit = move || {
             let options = RelayOptions {
                 node: node.clone(),
                 keys: keys.clone(),
-                tenant: TenantId::random(),
+                tenant: tenant.unwrap_or_else(TenantId::random),
                 devices: loans.clone(),
                 tuning: None,
             };

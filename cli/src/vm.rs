@@ -9,6 +9,8 @@ use std::process::{ExitCode, ExitStatus};
 use std::{env, io, panic, thread};
 
 use anyhow::{Context, Result};
+use margay_control::SOCKET_VARIABLE;
+use margay_control::route::{GPUS_VARIABLE, RCUDA_VARIABLE};
 use margay_hub::Placement;
 use margay_node::{Installation, Size};
 use margay_vm::{Accel, Attachment, Error, Guest, Image, Job, Machine, Ram, Streams};
@@ -81,8 +83,9 @@ pub fn run(
     command: &[OsString],
     overrides: impl IntoIterator<Item = (OsString, OsString)>,
 ) -> Result<ExitStatus> {
-    // With that variable, the library would look for a socket of the host's.
-    let inherited = env::vars_os().filter(|(name, _)| name != margay_control::SOCKET_VARIABLE);
+    // With these, the library would look for a socket of the host's, or for a network.
+    let routes = [SOCKET_VARIABLE, GPUS_VARIABLE, RCUDA_VARIABLE];
+    let inherited = env::vars_os().filter(|(name, _)| routes.iter().all(|route| name != route));
     let environment = inherited.chain(overrides).collect();
     let job = Job {
         command: command.to_vec(),

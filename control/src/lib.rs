@@ -7,6 +7,7 @@ mod bell;
 mod control;
 mod mover;
 mod request;
+pub mod route;
 mod socket;
 
 pub use bell::{Bell, QueueBells};

@@ -24,6 +24,12 @@ pub struct Token(pub(crate) u128);
 /// Clients that give the same one, with the same credential, are one tenant of a node.
 pub type TenantId = Token;
 
+impl From<u128> for Token {
+    fn from(number: u128) -> Self {
+        Self(number)
+    }
+}
+
 impl Token {
     /// A new one.
     pub fn random() -> Self {

@@ -171,6 +171,11 @@ pub(crate) fn sleep_on(watched: &mut [PollFd<'_>], limit: Option<Duration>) -> i
     }
 }
 
+/// Fails, with the cure, unless this host has an RDMA port that a link could use.
+pub fn check_rdma() -> Result<(), LinkError> {
+    rdma::check()
+}
+
 /// What stands for the RDMA link in a build without it.
 #[cfg(not(feature = "rdma"))]
 pub(crate) mod rdma {

@@ -33,6 +33,8 @@ fn slot() -> &'static Slot {
 
 pub struct Session {
     link: Box<dyn Link>,
+    /// The link's [`granule`](Link::granule).
+    pub granule: usize,
     pub space: Space,
     pub registry: RwLock<Registry>,
     pub mirrors: Mirrors,
@@ -157,6 +159,7 @@ impl Session {
         // SAFETY: the handler only closes and allocates, which glibc allows after a fork.
         unsafe { libc::pthread_atfork(None, None, Some(after_fork_in_child)) };
         Ok(Self {
+            granule: link.granule(),
             link,
             space,
             registry: RwLock::default(),

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use margay_abi::{HostPtr, Status};
 use margay_device_abi::ioctl::{self, DEVICE_PATH, Hello, INTERFACE_VERSION, Range, Transfer};
 use margay_device_abi::virtio::MAX_TEXT;
+use margay_wire::window::PAGE_SIZE;
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 
 use super::{Bells, Link, Unreachable};
@@ -84,7 +85,7 @@ fn why_not(error: &io::Error) -> Unreachable {
     } else {
         format!(
             "there is no {DEVICE_PATH}: in a VM, load the module with `modprobe margay`; elsewhere, \
-             start the program with `margay run`"
+             start the program with `margay run`, or name GPUs of other hosts in MARGAY_GPUS"
         )
     };
     Unreachable {
@@ -131,6 +132,11 @@ impl Link for DeviceLink {
             }
             Err(error) => Err(error),
         }
+    }
+
+    fn granule(&self) -> usize {
+        // An older module has no such call.
+        (self.call(ioctl::GRANULE, 0)).map_or(PAGE_SIZE, |size| size.cast_unsigned() as usize)
     }
 
     unsafe fn share(&self, address: u64, len: usize) -> io::Result<()> {

@@ -2,12 +2,15 @@
 //! that they go through, and wakes whichever side has gone to sleep.
 
 mod device;
+mod network;
 mod socket;
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 
 use margay_abi::Status;
+use margay_control::route::Route;
+use margay_wire::window::PAGE_SIZE;
 
 /// Why there is no link, with its cure.
 #[derive(Debug)]
@@ -23,6 +26,12 @@ pub struct Unreachable {
 pub trait Link: Send + Sync {
     /// Sends the hello, and returns the answer.
     fn hello(&self, hello: &[u8]) -> io::Result<Vec<u8>>;
+
+    /// What the addresses and lengths of shared memory must be multiples of. It is known after the
+    /// hello, and does not wait.
+    fn granule(&self) -> usize {
+        PAGE_SIZE
+    }
 
     /// Makes fresh zeroed memory appear at `address` in both processes, over the window's
     /// reservation. A forked child does not inherit it.
@@ -64,8 +73,9 @@ pub trait Bells: Send {
 
 /// Opens the link that this process's surroundings offer.
 pub fn open() -> Result<Box<dyn Link>, Unreachable> {
-    match std::env::var_os(margay_control::SOCKET_VARIABLE) {
-        Some(path) => Ok(Box::new(socket::SocketLink::connect(path.as_ref())?)),
-        None => Ok(Box::new(device::DeviceLink::open()?)),
-    }
+    Ok(match Route::current() {
+        Route::Socket(path) => Box::new(socket::SocketLink::connect(&path)?),
+        Route::Network => Box::new(socket::SocketLink::new(network::connect()?)),
+        Route::Device => Box::new(device::DeviceLink::open()?),
+    })
 }

@@ -17,6 +17,10 @@ use super::{Bells, Link, Unreachable};
 pub struct SocketLink(Arc<Control>);
 
 impl SocketLink {
+    pub fn new(socket: Socket) -> Self {
+        Self(Arc::new(Control::new(socket)))
+    }
+
     pub fn connect(path: &Path) -> Result<Self, Unreachable> {
         let socket = Socket::connect(path).map_err(|error| Unreachable {
             status: Status::SYSTEM_NOT_READY,
@@ -25,7 +29,7 @@ impl SocketLink {
                 margay_control::SOCKET_VARIABLE
             ),
         })?;
-        Ok(Self(Arc::new(Control::new(socket))))
+        Ok(Self::new(socket))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::ops::Range;
+use std::sync::Arc;
 
 use margay_abi::{HostPtr, Result, Status};
 use margay_wire::sites::Site;
@@ -57,6 +58,8 @@ pub struct Space {
     free: Mutex<RangeSet<u64>>,
     /// Device memory that drivers put outside the window.
     strays: RwLock<RangeMap<u64, Site>>,
+    /// Where the host's pages are huge: what no block has had yet of the latest one for small ones.
+    slab: Mutex<Option<Block>>,
 }
 
 impl Space {
@@ -66,6 +69,7 @@ impl Space {
             window,
             free: Mutex::new(RangeSet::from_iter([window.host()])),
             strays: RwLock::default(),
+            slab: Mutex::default(),
         })
     }
 
@@ -145,19 +149,40 @@ fn common_area(session: &Session) -> Range<u64> {
     (session.space.window).common(session.channels.get(Site::FIRST).seat)
 }
 
-/// Whole pages in the window's host part that the worker maps, until this is dropped.
+/// Whole pages in the window's host part that the worker maps, at least until this is dropped.
 pub struct Block {
-    session: &'static Session,
     range: Range<u64>,
+    /// It is larger than the block only where the host's pages are huge.
+    mapping: Arc<Mapping>,
 }
 
 impl Block {
     /// At least `len` bytes of fresh memory, at the same address in every worker.
     pub fn share(session: &'static Session, len: usize) -> Result<Self> {
-        Self::share_in(session, &common_area(session), len)
+        match session.granule > PAGE_SIZE && len <= session.granule / 2 {
+            true => Self::carve(session, len.next_multiple_of(PAGE_SIZE)),
+            false => Self::share_in(session, &common_area(session), len),
+        }
     }
 
-    /// Likewise, for one site only.
+    /// Part of a huge page. No part is used twice, since workers forget a range only with its mapping.
+    fn carve(session: &'static Session, len: usize) -> Result<Self> {
+        let mut slab = session.space.slab.lock();
+        let rest = match &mut *slab {
+            Some(rest) if rest.len() >= len => rest,
+            spent => spent.insert(Self::share_in(
+                session,
+                &common_area(session),
+                session.granule,
+            )?),
+        };
+        let range = rest.range.start..rest.range.start + len as u64;
+        rest.range.start = range.end;
+        let mapping = Arc::clone(&rest.mapping);
+        Ok(Self { range, mapping })
+    }
+
+    /// Like [`share`](Self::share), for one site only, and with a mapping to itself.
     pub fn for_site(session: &'static Session, site: Site, len: usize) -> Result<Self> {
         let area = session
             .space
@@ -167,16 +192,23 @@ impl Block {
     }
 
     fn share_in(session: &'static Session, area: &Range<u64>, len: usize) -> Result<Self> {
-        let block = Self {
-            session,
-            range: session.space.allocate(area, len)?,
-        };
+        let whole = (len.checked_next_multiple_of(session.granule)).ok_or(Status::OUT_OF_MEMORY)?;
+        let range = session.space.allocate(area, whole)?;
+        let block = Self::at_start_of(Mapping { session, range }, len);
         // SAFETY: the range has just been taken from the free ones.
-        unsafe { session.link().share(block.address(), block.len()) }.map_err(|error| {
+        unsafe { session.link().share(block.address(), whole) }.map_err(|error| {
             say_once(format!("cannot share memory with the host: {error}"));
             Status::OUT_OF_MEMORY
         })?;
         Ok(block)
+    }
+
+    fn at_start_of(mapping: Mapping, len: usize) -> Self {
+        let start = mapping.range.start;
+        Self {
+            range: start..start + len.next_multiple_of(PAGE_SIZE) as u64,
+            mapping: Arc::new(mapping),
+        }
     }
 
     /// The worker's view of pages that this process already has, if the link can lend them.
@@ -193,7 +225,7 @@ impl Block {
             session.space.free.lock().insert(range);
             return None;
         }
-        Some(Self { session, range })
+        Some(Self::at_start_of(Mapping { session, range }, len_of(pages)))
     }
 
     #[inline]
@@ -206,10 +238,16 @@ impl Block {
     }
 }
 
-impl Drop for Block {
+/// One share or loan, which is undone when this is dropped.
+struct Mapping {
+    session: &'static Session,
+    range: Range<u64>,
+}
+
+impl Drop for Mapping {
     fn drop(&mut self) {
-        let released = self.session.link().release(self.address(), self.len());
-        // SAFETY: the block's owner has finished with the memory.
+        let released = (self.session.link()).release(self.range.start, len_of(&self.range));
+        // SAFETY: the owners of its blocks have finished with the memory.
         let reserved = unsafe { reserve(&self.range, MapFlags::FIXED) };
         // Addresses that the worker may still map are not used again.
         if released.and(reserved).is_ok() {
