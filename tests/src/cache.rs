@@ -47,6 +47,16 @@ pub fn cudarc_dir() -> PathBuf {
     cache_dir().join("cudarc")
 }
 
+/// Debian's QEMU 10.0, unpacked, with the script `qemu-system-x86_64` to run it.
+pub fn qemu_10_dir() -> PathBuf {
+    cache_dir().join("qemu-10")
+}
+
+/// Debian's Xen and its tools, unpacked.
+pub fn xen_dir() -> PathBuf {
+    cache_dir().join("xen")
+}
+
 /// Waits until no other thread or process is working on `folder`, and keeps them out until the
 /// result is dropped.
 pub fn lock(folder: &Path) -> Result<File> {

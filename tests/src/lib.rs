@@ -29,6 +29,7 @@ use libtest_mimic::{Arguments, Completion};
 pub use program::{Compiler, Program, programs_dir};
 pub use remote::RemoteNode;
 pub use runner::{Place, Runner};
+pub use shell::quote;
 
 /// A test that passes, fails, or by [`Error::Skipped`] is reported as ignored with its reason.
 pub fn trial(name: impl Into<String>, test: impl FnOnce() -> Result<()> + Send + 'static) -> Trial {

@@ -29,6 +29,9 @@ const KERNEL: &str = "6.1";
 const MODULES: &str = "failover net_failover virtio_net sch_netem crc32_generic configfs udp_tunnel \
     ip6_udp_tunnel ib_core ib_uverbs ib_cm iw_cm rdma_cm rdma_ucm rdma_rxe";
 
+/// Those that give an emulated guest a KVM of its own.
+pub const KVM_MODULES: &str = "irqbypass kvm ccp kvm-amd";
+
 /// The two guests. Dropping this pulls their plugs.
 #[derive(Debug)]
 pub struct Pair {
@@ -89,7 +92,7 @@ impl Pair {
     /// Lets the client's guest run guests of its own with KVM, and returns whether it can. QEMU
     /// emulates AMD's extensions, which is many times quicker than an emulator in an emulator.
     pub fn allow_nesting(&self) -> Result<bool> {
-        let load = copy_modules("irqbypass kvm ccp kvm-amd", self.folder())?;
+        let load = copy_modules(KVM_MODULES, self.folder())?;
         Ok(self.client.sh(&format!("{load}; test -e /dev/kvm")).is_ok())
     }
 }
@@ -100,7 +103,7 @@ fn cable(folder: &Path, rail: usize) -> PathBuf {
 }
 
 /// Puts kernel modules in `folder`, and returns the script that loads them from there.
-fn copy_modules(names: &str, folder: &Path) -> Result<String> {
+pub fn copy_modules(names: &str, folder: &Path) -> Result<String> {
     let tree = cache::cache_dir()
         .join("kernels")
         .join(KERNEL)
@@ -142,8 +145,6 @@ pub struct Host {
 impl Host {
     /// Boots the guest whose addresses end in `number`. The first listens for the second.
     fn boot(folder: &Path, number: u8, cpus: u32, load_modules: &str) -> Result<Self> {
-        let dist = Dist::find()?;
-        let failed = |error: margay_vm::Error| Error::Failed(error.to_string());
         let mut arguments = vec!["-m".to_owned(), "2G".to_owned()];
         let mut script = format!("{load_modules}\nbusybox ip link set lo up");
         for (rail, subnet) in SUBNETS.iter().enumerate() {
@@ -163,8 +164,23 @@ impl Host {
                  rdma link add rxe{rail} type rxe netdev eth{rail}"
             );
         }
+        let host = Self::alone(folder, cpus, None, arguments)?;
+        host.sh(&script)?;
+        Ok(host)
+    }
+
+    /// Boots a guest with no rails, whose jobs start in `folder`. QEMU's `arguments` give its RAM.
+    pub fn alone(
+        folder: &Path,
+        cpus: u32,
+        qemu: Option<PathBuf>,
+        arguments: Vec<String>,
+    ) -> Result<Self> {
+        let dist = Dist::find()?;
+        let failed = |error: margay_vm::Error| Error::Failed(error.to_string());
         let image =
             Image::find(&dist.libraries().join("guest"), KERNEL.as_ref()).map_err(failed)?;
+        let image = qemu.into_iter().fold(image, Image::with_qemu);
         let machine = Machine {
             accel: Accel::detect(&image),
             image,
@@ -187,13 +203,11 @@ impl Host {
         let mut path = OsString::from("/run/margay:");
         path.push(dist.root().join("bin"));
         path.push(":/usr/bin:/usr/sbin");
-        let host = Self {
+        Ok(Self {
             guest: Mutex::new(guest.map_err(failed)?),
             environment: vec![("PATH".into(), path), ("HOME".into(), "/run".into())],
             _lifeline: lifeline,
-        };
-        host.sh(&script)?;
-        Ok(host)
+        })
     }
 
     /// Runs a script, which must succeed, and returns what it printed. `margay` is on its path,

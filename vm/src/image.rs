@@ -37,4 +37,9 @@ impl Image {
             Err(Error::NoImage(directory))
         }
     }
+
+    /// The same, booted by another QEMU.
+    pub fn with_qemu(self, qemu: PathBuf) -> Self {
+        Self { qemu, ..self }
+    }
 }

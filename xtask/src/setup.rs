@@ -3,7 +3,7 @@
 //! Debian's packages are installed on the system. All else goes to `$MARGAY_CACHE`.
 
 use std::fs;
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -106,6 +106,26 @@ const CUDARC: &str = r#"cudarc = { version = "=0.19.10", default-features = fals
 
 const SAMPLES_PACKAGE: &str = "nvidia-cuda-samples";
 
+/// What drives other hypervisors than QEMU. None of these brings a service.
+const HYPERVISOR_PACKAGES: &[&str] = &["curl", "libvirt-clients", "libvirt-daemon"];
+
+/// From bookworm-backports.
+const QEMU_10_PACKAGES: &[&str] = &["qemu-system-common", "qemu-system-data", "qemu-system-x86"];
+
+const QEMU_10_SCRIPT: &str = r#"#!/bin/sh
+usr=$(dirname "$0")/usr
+QEMU_MODULE_DIR=$usr/lib/x86_64-linux-gnu/qemu exec "$usr/bin/qemu-system-x86_64" \
+    -L "$usr/share/qemu" -L /usr/share/seabios "$@"
+"#;
+
+/// Unpacked, since installing them would change how this machine boots.
+#[rustfmt::skip]
+const XEN_PACKAGES: &[&str] = &[
+    "libxencall1", "libxendevicemodel1", "libxenevtchn1", "libxenforeignmemory1", "libxengnttab1",
+    "libxenhypfs1", "libxenmisc4.17", "libxenstore4", "libxentoolcore1", "libxentoollog1",
+    "xen-hypervisor-4.17-amd64", "xen-utils-4.17", "xenstore-utils",
+];
+
 /// Installs what the demonstration needs.
 pub fn base() -> Result<()> {
     install_packages(&[BASE_PACKAGES, VERBS_PACKAGES].concat())?;
@@ -185,6 +205,7 @@ pub fn tests(slow: bool) -> Result<()> {
     outside_clients(slow)?;
     if slow {
         debian_images()?;
+        hypervisors()?;
     }
     provide(
         "nvcc 13.0",
@@ -217,6 +238,28 @@ fn debian_images() -> Result<()> {
         })?;
     }
     Ok(())
+}
+
+/// Installs the hypervisors of the slow tests, but for cloud-hypervisor, which Debian lacks.
+fn hypervisors() -> Result<()> {
+    install_packages(HYPERVISOR_PACKAGES)?;
+    provide(
+        "QEMU 10.0",
+        &cache::qemu_10_dir(),
+        QEMU_10_PACKAGES,
+        |folder| {
+            unpack_debian("bookworm-backports", "main", QEMU_10_PACKAGES, folder)?;
+            let script = folder.join("qemu-system-x86_64");
+            fs::write(&script, QEMU_10_SCRIPT)?;
+            Ok(fs::set_permissions(
+                script,
+                fs::Permissions::from_mode(0o755),
+            )?)
+        },
+    )?;
+    provide("Xen 4.17", &cache::xen_dir(), XEN_PACKAGES, |folder| {
+        unpack_debian("bookworm", "main", XEN_PACKAGES, folder)
+    })
 }
 
 /// Installs PyTorch, and returns the folder to put on `PYTHONPATH`.
@@ -450,9 +493,16 @@ fn micromamba(folder: &Path) -> Command {
     create
 }
 
-/// The samples are in `contrib`, which few machines list. apt is given sources and a state of its
-/// own for them, on the mirror that the machine uses for `main`.
 fn unpack_samples(folder: &Path) -> Result<()> {
+    let root = TempDir::new_in(cache::cache_dir())?;
+    unpack_debian("bookworm", "contrib", &[SAMPLES_PACKAGE], root.path())?;
+    let examples = "usr/share/doc/nvidia-cuda-toolkit/examples";
+    Ok(fs::rename(root.path().join(examples), folder)?)
+}
+
+/// Unpacks packages from a part of Debian that this machine may not list. apt is given sources and
+/// a state of its own for them, on the mirror that the machine uses for `main`.
+fn unpack_debian(suite: &str, component: &str, packages: &[&str], root: &Path) -> Result<()> {
     let mut mirrors = Command::new("apt-get");
     mirrors.args([
         "indextargets",
@@ -471,16 +521,18 @@ fn unpack_samples(folder: &Path) -> Result<()> {
     let work = TempDir::new_in(cache::cache_dir())?;
     let within = |name: &str| work.path().join(name);
     let keys = "/usr/share/keyrings/debian-archive-keyring.gpg";
-    let source = format!("deb [signed-by={keys}] {mirror} bookworm contrib\n");
+    let source = format!("deb [signed-by={keys}] {mirror} {suite} {component}\n");
     fs::write(within("sources.list"), source)?;
     fs::create_dir_all(within("lists/partial"))?;
     fs::create_dir(within("none"))?;
-    for verb in [&["update"][..], &["download", SAMPLES_PACKAGE]] {
+    fs::write(within("status"), "")?;
+    for verb in [&["update"][..], &[&["download"], packages].concat()] {
         let mut apt = Command::new("apt-get");
         for (option, name) in [
             ("Dir::Etc::SourceList", "sources.list"),
             ("Dir::Etc::SourceParts", "none"),
             ("Dir::State::Lists", "lists"),
+            ("Dir::State::status", "status"),
             ("Dir::Cache", "none"),
         ] {
             apt.arg(format!("-o{option}={}", within(name).display()));
@@ -489,15 +541,7 @@ fn unpack_samples(folder: &Path) -> Result<()> {
         apt.args(["-qq", "-oAPT::Sandbox::User=root"]);
         apt.args(verb).current_dir(&work).run()?;
     }
-    let mut files = fs::read_dir(&work)?.flatten().map(|entry| entry.path());
-    let package = files.find(|path| path.extension().is_some_and(|kind| kind == "deb"));
-    let mut unpack = Command::new("dpkg");
-    unpack
-        .arg("-x")
-        .arg(package.context("apt downloaded nothing")?);
-    unpack.arg(within("root")).run()?;
-    Ok(fs::rename(
-        within("root/usr/share/doc/nvidia-cuda-toolkit/examples"),
-        folder,
-    )?)
+    let files = fs::read_dir(&work)?.flatten().map(|entry| entry.path());
+    let mut packages = files.filter(|path| path.extension().is_some_and(|kind| kind == "deb"));
+    packages.try_for_each(|package| Command::new("dpkg").arg("-x").arg(package).arg(root).run())
 }
