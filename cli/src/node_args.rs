@@ -9,7 +9,7 @@ use margay_node::{Applicant, Config, GpuOption, GpuSpec, Installation, Node, Ori
 use crate::pool::EtcdArgs;
 
 /// The socket of the node that a package starts.
-const SYSTEM_SOCKET: &str = "/run/margay/node";
+pub const SYSTEM_SOCKET: &str = "/run/margay/node";
 /// The variable that stands in for `--node`.
 const NODE_VARIABLE: &str = "MARGAY_NODE";
 

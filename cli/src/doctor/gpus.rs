@@ -1,7 +1,7 @@
 //! The links towards the GPU: keys, adapter, locked memory, node and driver.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use margay_fabric::keys::NodeKeys;
 use margay_fabric::{Keys, NodeAddress, RemoteSpec, Transport, survey};
@@ -12,7 +12,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use super::report::Report;
 use super::trial;
 use crate::network::{Choice, flag};
-use crate::node_args::socket_from_environment;
+use crate::node_args::{SYSTEM_SOCKET, socket_from_environment};
 
 /// What the host's package gives its node.
 const PACKAGED_CONFIG: &str = "/etc/margay/margay.toml";
@@ -60,10 +60,11 @@ pub fn check_host(
     let before = report.faults();
     let usual = |path: PathBuf| Some(path).filter(|path| looks_around && path.exists());
     let file = (args.config.clone()).or_else(|| usual(PACKAGED_CONFIG.into()));
-    let settings = match file.as_deref().map(Config::load).transpose() {
-        Ok(config) => config.unwrap_or_default().node,
+    let mut config = match file.as_deref().map(Config::load).transpose() {
+        Ok(config) => config.unwrap_or_default(),
         Err(error) => return report.on("node").fault(error),
     };
+    let settings = config.node.clone();
     if let Some(folder) = settings.keys.as_ref().filter(|_| settings.listen.is_some()) {
         match NodeKeys::load(folder) {
             Ok(_) => report
@@ -75,16 +76,17 @@ pub fn check_host(
     let choice = Choice {
         gpus: args.specs.clone(),
         keys: args.keys.clone().or(settings.keys),
-        etcd: args.etcd.clone(),
+        etcd: (args.etcd.clone().or(env::var("MARGAY_ETCD").ok())).or(config.pool.etcd.take()),
     };
-    let are_all_remote = check_remote(report, &choice);
+    let are_all_remote = check_remote(report, &choice, config);
     if report.faults() > before {
         return;
     }
 
     let socket = (args.node.clone().or_else(socket_from_environment))
         .or(settings.socket)
-        .or_else(|| usual(crate::node::default_socket()));
+        .or_else(|| usual(crate::node::default_socket()))
+        .or_else(|| usual(SYSTEM_SOCKET.into()));
     let mut others = Vec::from_iter(file.map(|file| flag("config", file)));
     others.extend(socket.iter().map(|socket| flag("node", socket)));
     others.extend(args.name.iter().map(|name| flag("name", name)));
@@ -128,7 +130,14 @@ fn check_nvidia(report: &mut Report, is_auto: bool) {
 }
 
 /// Checks the way to each GPU on another host. Returns whether there are only such GPUs.
-pub fn check_remote(report: &mut Report, choice: &Choice) -> bool {
+pub fn check_remote(report: &mut Report, choice: &Choice, mut config: Config) -> bool {
+    config.pool.etcd = choice.etcd.clone().filter(|urls| !urls.is_empty());
+    let pool = crate::pool::open_to_read(&config, choice.keys.as_deref());
+    match pool.and_then(|pool| Ok(pool.map(|pool| pool.census()).transpose()?)) {
+        Ok(None) => {}
+        Ok(Some(census)) => report.on("pool").ok(census),
+        Err(error) => report.on("pool").fault(error),
+    }
     let parse = |text: &String| Share::split(text).ok()?.0.parse::<RemoteSpec>().ok();
     let specs: Vec<_> = choice.gpus.iter().filter_map(parse).collect();
     let mut nodes: Vec<&NodeAddress> = Vec::new();
@@ -141,7 +150,7 @@ pub fn check_remote(report: &mut Report, choice: &Choice) -> bool {
         check_rdma(report, uses_rdma);
     }
     if nodes.is_empty() {
-        return false;
+        return choice.gpus.iter().any(|spec| spec.starts_with("pool:"));
     }
     if let Some(keys) = check_keys(report, choice.keys.as_deref()) {
         for node in nodes {

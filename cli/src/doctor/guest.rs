@@ -6,7 +6,7 @@ use std::path::Path;
 
 use margay_control::route::{GPUS_VARIABLE, Route};
 use margay_device_abi::ioctl::DEVICE_PATH;
-use margay_node::Installation;
+use margay_node::{Config, Installation};
 
 use super::loader::{self, Loader};
 use super::report::{Link, Report};
@@ -33,7 +33,7 @@ pub fn check(report: &mut Report, installation: &Installation) {
         Route::Network => match Choice::current() {
             Ok(choice) => {
                 (report.on("route")).ok(format_args!("the network, to {}", choice.gpus.join(" ")));
-                gpus::check_remote(report, &choice);
+                gpus::check_remote(report, &choice, Config::default());
             }
             Err(error) => report.on("route").fault(error),
         },

@@ -134,6 +134,7 @@ fn drivers_nodes_and_keys() -> Result<()> {
         ("RCUDA_DEVICE_COUNT=x margay doctor", "FAULT route", "give a number"),
         ("kill -KILL $(cat node.pid); while [ -e /proc/$(cat node.pid)/exe ]; do sleep 0.1; done
           $remote --keys keys", "FAULT node", "nothing listens there"),
+        ("margay doctor --gpu pool:1 --etcd http://${gpu#tcp://}", "FAULT pool", "etcd"),
     ])
 }
 

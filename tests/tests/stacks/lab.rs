@@ -83,7 +83,7 @@ impl Lab {
         );
         Ok(format!(
             "cd {folder}; export PATH={bin}:$PATH XDG_CONFIG_HOME={folder}
-             unset LD_LIBRARY_PATH MARGAY_NODE MARGAY_GPUS MARGAY_KEYS RCUDA_DEVICE_COUNT RCUDAPROTO
+             unset LD_LIBRARY_PATH MARGAY_ETCD MARGAY_NODE MARGAY_GPUS MARGAY_KEYS RCUDA_DEVICE_COUNT RCUDAPROTO
             "
         ))
     }
