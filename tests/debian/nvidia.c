@@ -30,8 +30,4 @@ __attribute__((constructor)) static void start(void) {
     require(!getrlimit(RLIMIT_MEMLOCK, &locked) && locked.rlim_cur == RLIM_INFINITY, "memlock");
     int all = PROT_READ | PROT_WRITE | PROT_EXEC;
     require(mmap(NULL, 1, all, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED, "code pages");
-
-    /* A worker's root has no /etc/passwd. */
-    if (access("/etc/passwd", F_OK) != 0)
-        fprintf(stderr, "a confined worker of user %d has the device nodes\n", getuid());
 }

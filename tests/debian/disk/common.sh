@@ -68,7 +68,7 @@ make_container_root() {
 	cp /mnt/vectorAdd /tmp/root
 	cp --parents -L /lib64/ld-linux-x86-64.so.2 /tmp/root
 	for name in libc.so.6 libdl.so.2 libgcc_s.so.1 libm.so.6 libpthread.so.0 librt.so.1 \
-		libstdc++.so.6 libutil.so.1; do
+		libstdc++.so.6 ld-linux-x86-64.so.2; do
 		cp --parents -L "/lib/x86_64-linux-gnu/$name" /tmp/root
 	done
 	echo "not a library" >/tmp/root/usr/local/cuda/compat/libcuda.so.1
