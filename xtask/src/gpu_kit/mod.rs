@@ -3,6 +3,7 @@
 //! The kit holds NVIDIA's samples and runtime, so it is for carrying there, not for publishing.
 
 mod libraries;
+mod samples;
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -10,28 +11,16 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use margay_tests::samples::{self, BASIC, Sample};
-use margay_tests::{Compiler, Dist, Program, cache, programs_dir, repository};
+use margay_tests::{Dist, Program, cache, programs_dir, repository};
 
 use crate::process::{Run, cargo};
-use crate::samples::{build_all, in_parallel};
+use crate::samples::in_parallel;
 use crate::{dist, setup};
 
-const MAX_KIT_BYTES: u64 = 60 << 20;
-const ROOM_FOR_LISTS: u64 = 64 << 10;
-/// A sample whose program and data come to more is left out.
-const MAX_SAMPLE_BYTES: u64 = 1 << 20;
+const MAX_KIT_BYTES: u64 = 58 << 20;
 
-/// How many of the basic samples have no kernel, so that nvcc's builds run on the CPU device.
-const WITHOUT_KERNELS: usize = 2;
 /// A rehearsal tries the kit's script, not the product, so it takes this many of each kind of test.
 const REHEARSED: usize = 3;
-
-/// Endings of the files in a sample's folder that running it does not need.
-const NOT_NEEDED: [&str; 13] = [
-    ".a", ".c", ".cpp", ".cu", ".cuh", ".doc", ".docx", ".h", ".md", ".o", ".pdf", ".xml",
-    "Makefile",
-];
 
 pub fn run(rehearse_it: bool) -> Result<()> {
     setup::tests(!rehearse_it)?;
@@ -106,6 +95,7 @@ impl Kit {
         kit.add_programs()?;
         kit.add_ptx_tests()?;
         kit.add_samples()?;
+        kit.compress()?;
 
         let size = size_of_tree(&kit.root)?;
         eprintln!("The kit has {:.1} MiB", size as f64 / f64::from(1 << 20));
@@ -143,6 +133,15 @@ impl Kit {
         for folder in ["lib/margay", "lib/margay/cuda13"] {
             fs::remove_file(dist.join(folder).join("libcudart_static.a"))?;
         }
+        let programs = [
+            "bin/margay",
+            "lib/margay/libcuda.so.1",
+            "lib/margay/cpu/libcuda.so.1",
+        ];
+        Command::new("strip")
+            .args(programs)
+            .current_dir(&dist)
+            .run()?;
         let mut bundle = Command::new(repository().join("vm/image/bundle"));
         bundle.arg(dist.join("lib/margay/guest")).run()
     }
@@ -182,73 +181,23 @@ impl Kit {
         Ok(())
     }
 
-    fn add_samples(&self) -> Result<()> {
-        let first = BASIC
-            .iter()
-            .take(self.quota())
-            .map(|name| samples::find(name));
-        let first = first.collect::<Result<Vec<_>, _>>()?;
-        let is_other = |sample: &Sample| sample.group == "core" && !BASIC.contains(&sample.name);
-        let others = samples::all().filter(|sample| !self.rehearsal && is_other(sample));
-        let all: Vec<_> = first.iter().cloned().chain(others).collect();
-
-        let by_clang = self.add_samples_by(Compiler::Margay, "clang", &first)?;
-        let by_nvcc = match Compiler::Nvcc(12).command_line() {
-            Ok(_) => {
-                let runtime = cache::toolkit_dir(12).join("lib/libcudart.so.12");
-                self.add(&runtime, "nvidia/libcudart.so.12")?;
-                self.add_library_samples()?;
-                self.add_samples_by(Compiler::Nvcc(12), "nvcc", &all)?
-            }
-            Err(error) if self.rehearsal => {
-                eprintln!("The samples built by nvcc are {error}");
-                Vec::new()
-            }
-            Err(error) => return Err(error.into()),
-        };
-        let vector_add = &by_clang[WITHOUT_KERNELS..][..1];
-        let booted = if self.rehearsal { 0 } else { BASIC.len() };
-        let in_guest = [vector_add, &by_nvcc[..booted]].concat();
-        for (name, lines) in [
-            ("by-clang", by_clang),
-            ("by-nvcc", by_nvcc),
-            ("in-guest", in_guest),
-        ] {
-            fs::write(self.root.join("samples").join(name), lines.concat())?;
-        }
-        Ok(())
-    }
-
-    /// Adds those of the samples that build and are small, and returns their lines for a list.
-    fn add_samples_by(
-        &self,
-        compiler: Compiler,
-        name: &str,
-        samples: &[Sample],
-    ) -> Result<Vec<String>> {
-        let mut lines = Vec::new();
-        for (sample, built) in samples.iter().zip(build_all(samples, compiler)) {
-            if built.is_err() && !BASIC.contains(&sample.name) {
-                eprintln!("{} is left out: it does not build", sample.name);
-                continue;
-            }
-            let path = format!("{name}/{}", sample.name);
-            let folder = self.add(&built?, format!("samples/{path}"))?;
-            prune_sample(&folder, &[])?;
-            Command::new("strip").arg(folder.join(sample.name)).run()?;
-            let is_full = size_of_tree(&self.root)? + ROOM_FOR_LISTS > MAX_KIT_BYTES;
-            if is_full || size_of_tree(&folder)? > MAX_SAMPLE_BYTES {
-                ensure!(!BASIC.contains(&sample.name), "no room for {}", sample.name);
-                eprintln!("{} is left out: there is no room for it", sample.name);
-                fs::remove_dir_all(folder)?;
-                continue;
-            }
-            let has_kernels = !BASIC[..WITHOUT_KERNELS].contains(&sample.name);
-            let needs_gpu = compiler != Compiler::Margay && has_kernels;
-            let text = sample.text_when_right().unwrap_or_default();
-            lines.push(format!("{path}|{needs_gpu}|{text}|{}\n", sample.options));
-        }
-        Ok(lines)
+    /// Packs all that is not compressed already, but for the script and the `tar` that it uses.
+    fn compress(&self) -> Result<()> {
+        // The samples have much in common, which only a large dictionary finds.
+        let (archive, parts) = ("parts.tar.xz", ["dist", "samples"]);
+        let mut tar = Command::new("tar");
+        tar.args([
+            "--sort=name",
+            "--exclude=dist/lib/margay/guest",
+            "-cJf",
+            archive,
+        ]);
+        tar.env("XZ_OPT", "--lzma2=preset=1,dict=32MiB");
+        tar.args(parts).current_dir(&self.root).run()?;
+        let mut find = Command::new("find");
+        find.args(parts)
+            .args(["!", "-type", "d", "!", "-path", "*/guest/*", "-delete"]);
+        find.current_dir(&self.root).run()
     }
 
     fn add_ptx_tests(&self) -> Result<()> {
@@ -263,23 +212,6 @@ impl Kit {
         }
         Ok(())
     }
-}
-
-/// Removes what running a sample does not need, but for files with the endings in `kept`.
-fn prune_sample(folder: &Path, kept: &[&str]) -> Result<()> {
-    for entry in fs::read_dir(folder)? {
-        let path = entry?.path();
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        if name == "doc" || name == ".vscode" {
-            fs::remove_dir_all(&path)?;
-        } else if NOT_NEEDED
-            .iter()
-            .any(|ending| name.ends_with(ending) && !kept.contains(ending))
-        {
-            fs::remove_file(&path)?;
-        }
-    }
-    Ok(())
 }
 
 fn size_of_tree(path: &Path) -> Result<u64> {
