@@ -13,15 +13,42 @@ pub struct Plan {
     pub turns: usize,
     /// The largest copy.
     pub largest_copy: usize,
+    /// The largest allocation of pinned memory.
+    pub largest_pin: usize,
 }
 
-/// The commands that start the two sides, each of which runs [`serve`](crate::serve).
-#[derive(Debug)]
-pub struct Sides {
+impl Plan {
+    /// For work that takes much of a second.
+    pub(crate) fn briefly(self) -> Self {
+        Self {
+            turns: self.turns.min(5),
+            ..self
+        }
+    }
+
+    fn for_copy(self, len: usize) -> Self {
+        if len >= 256 << 20 {
+            self.briefly()
+        } else {
+            self
+        }
+    }
+}
+
+/// Makes the commands that start the two sides, each of which runs [`serve`](crate::serve).
+#[derive(Clone, Copy)]
+pub struct Sides<'a> {
     /// On the driver alone.
-    pub native: Command,
+    pub native: &'a dyn Fn() -> Command,
     /// Through Margay, on the same driver.
-    pub margay: Command,
+    pub margay: &'a dyn Fn() -> Command,
+}
+
+impl Sides<'_> {
+    /// The native side, and Margay's.
+    pub(crate) fn start(self) -> Result<[Side; 2], Error> {
+        Ok([Side::start((self.native)())?, Side::start((self.margay)())?])
+    }
 }
 
 /// The median of each of several measurements that take turns, after one turn of warming up.
@@ -39,8 +66,12 @@ pub(crate) fn medians<const COUNT: usize>(
 }
 
 /// Prints the cost of calls. `echoer` makes a command that runs [`echo`](crate::echo).
-pub fn compare_calls(plan: Plan, sides: Sides, echoer: impl Fn() -> Command) -> Result<(), Error> {
-    let (mut native, mut margay) = (Side::start(sides.native)?, Side::start(sides.margay)?);
+pub fn compare_calls(
+    plan: Plan,
+    sides: Sides<'_>,
+    echoer: impl Fn() -> Command,
+) -> Result<(), Error> {
+    let [mut native, mut margay] = sides.start()?;
     let mut out = io::stdout();
     writeln!(
         out,
@@ -66,26 +97,23 @@ pub fn compare_calls(plan: Plan, sides: Sides, echoer: impl Fn() -> Command) -> 
 }
 
 /// Prints the speed of copies.
-pub fn compare_copies(plan: Plan, sides: Sides) -> Result<(), Error> {
-    let (mut native, mut margay) = (Side::start(sides.native)?, Side::start(sides.margay)?);
+pub fn compare_copies(plan: Plan, sides: Sides<'_>) -> Result<(), Error> {
+    let [mut native, mut margay] = sides.start()?;
     let mut out = io::stdout();
     writeln!(
         out,
         "{:<36}{:>10}{:>10}{:>11}",
         "GB/s", "native", "Margay", "of native"
     )?;
-    for work in Work::copies() {
-        if let Work::Copy { len, .. } = work
-            && len <= plan.largest_copy
-        {
-            let turn = || Ok([native.time(work)?, margay.time(work)?]);
-            let [alone, through] = medians(plan, turn)?.map(|seconds| len as f64 / seconds / 1e9);
-            writeln!(
-                out,
-                "{work:<36}{alone:>10.2}{through:>10.2}{:>10.0}%",
-                100.0 * through / alone
-            )?;
-        }
+    for (work, len) in Work::copies(plan.largest_copy) {
+        let turn = || Ok([native.time(work)?, margay.time(work)?]);
+        let medians = medians(plan.for_copy(len), turn)?;
+        let [alone, through] = medians.map(|seconds| len as f64 / seconds / 1e9);
+        writeln!(
+            out,
+            "{work:<36}{alone:>10.2}{through:>10.2}{:>10.0}%",
+            100.0 * through / alone
+        )?;
     }
     Ok(())
 }

@@ -7,6 +7,7 @@ use std::{fs, iter};
 use margay_fabric::Tuning;
 
 use crate::comparison::medians;
+use crate::processes::{family, of_threads};
 use crate::side::Side;
 use crate::work::size;
 use crate::{Error, Plan, Work};
@@ -26,31 +27,16 @@ pub struct Loopback<'a> {
     pub side: &'a dyn Fn(Tuning) -> Command,
 }
 
-/// The files of this name for all of a process's threads.
-fn of_threads(process: u32, name: &str) -> impl Iterator<Item = String> {
-    let threads = fs::read_dir(format!("/proc/{process}/task"))
-        .into_iter()
-        .flatten()
-        .flatten();
-    threads.flat_map(move |thread| fs::read_to_string(thread.path().join(name)))
-}
-
-/// Adds the seconds that `process` and its descendants have run to their roles.
-fn tally(process: u32, seconds: &mut [f64; ROLES.len()]) {
-    let command = fs::read_to_string(format!("/proc/{process}/cmdline")).unwrap_or_default();
-    if let Some(role) = ROLES
-        .iter()
-        .position(|&role| command.split('\0').nth(1) == Some(role))
-    {
-        let nanoseconds = of_threads(process, "schedstat")
-            .filter_map(|text| text.split(' ').next()?.parse::<f64>().ok());
-        seconds[role] += nanoseconds.sum::<f64>() / 1e9;
-    }
-    for children in of_threads(process, "children") {
-        children
-            .split_whitespace()
-            .flat_map(str::parse)
-            .for_each(|child| tally(child, seconds));
+/// Adds the seconds that `root` and its descendants have run to their roles.
+fn tally(root: u32, seconds: &mut [f64; ROLES.len()]) {
+    for process in family(root) {
+        let command = fs::read_to_string(format!("/proc/{process}/cmdline")).unwrap_or_default();
+        let subcommand = command.split('\0').nth(1);
+        if let Some(role) = ROLES.iter().position(|&role| subcommand == Some(role)) {
+            let nanoseconds = of_threads(process, "schedstat")
+                .filter_map(|text| text.split(' ').next()?.parse::<f64>().ok());
+            seconds[role] += nanoseconds.sum::<f64>() / 1e9;
+        }
     }
 }
 

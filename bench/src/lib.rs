@@ -4,26 +4,34 @@
 //! turns, so that whatever else the machine is doing affects both, and medians are compared.
 
 mod comparison;
+mod counts;
 mod cpu_cost;
+mod guest;
+mod load;
 mod perftest;
 mod ping_pong;
+mod processes;
 mod raw;
 mod remote;
 mod shares;
 mod side;
 mod subject;
 mod tune;
+mod upkeep;
 mod work;
 
 pub use comparison::{Plan, Sides, compare_calls, compare_copies};
 pub use cpu_cost::{Loopback, report_cpu_cost};
+pub use guest::count_in_guest;
+pub use load::compare_under_load;
 pub use ping_pong::echo;
 pub use raw::{Raw, serve_raw};
 pub use remote::{compare_delay, compare_remote_calls, compare_remote_copies};
 pub use shares::{compare_shares, contend};
 pub use subject::serve;
 pub use tune::tune;
-pub use work::{LARGEST_COPY, Work};
+pub use upkeep::{compare_counts, compare_upkeep};
+pub use work::{LARGEST_COPY, Thing, Work};
 
 /// Why a benchmark has no figure.
 #[derive(Debug, thiserror::Error)]
@@ -49,6 +57,15 @@ pub enum Error {
     /// A process or pipe failed.
     #[error(transparent)]
     Io(#[from] std::io::Error),
+    /// A side was asked for something that it does not know.
+    #[error("a measuring process does not understand its task: {0}")]
+    Task(#[from] serde_json::Error),
+}
+
+impl From<rustix::io::Errno> for Error {
+    fn from(errno: rustix::io::Errno) -> Self {
+        Self::Io(errno.into())
+    }
 }
 
 fn median(mut values: Vec<f64>) -> f64 {

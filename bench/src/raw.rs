@@ -10,7 +10,8 @@ use margay_wire::codec::{Malformed, Reader, Writer};
 
 use crate::perftest::Test;
 use crate::subject::{BATCH, time};
-use crate::{Error, LARGEST_COPY};
+use crate::Error;
+use crate::remote::LARGE_COPY;
 
 /// About the size of a small call.
 pub(crate) const MESSAGE_LEN: usize = 64;
@@ -61,8 +62,8 @@ impl Request {
         let request = match reader.get::<[usize; 2]>()? {
             [0, 0] => Self::Echo(Waiting::Polling),
             [1, 0] => Self::Echo(Waiting::Sleeping),
-            [2, len @ 1..=LARGEST_COPY] => Self::Take(len),
-            [3, len @ 1..=LARGEST_COPY] => Self::Give(len),
+            [2, len @ 1..=LARGE_COPY] => Self::Take(len),
+            [3, len @ 1..=LARGE_COPY] => Self::Give(len),
             _ => return Err(Malformed::Impossible("request").into()),
         };
         Ok((request, transport))

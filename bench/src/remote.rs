@@ -12,6 +12,8 @@ use crate::{Error, Plan, Raw, Work};
 pub(crate) const PROBE_LEN: usize = 1 << 20;
 /// A copy that would take this long counts as large.
 const LARGE_COPY_SECONDS: f64 = 1.0;
+/// So does one of this size, on any link.
+pub(crate) const LARGE_COPY: usize = 256 << 20;
 
 /// The size of a copy that takes about `seconds`, up to `largest`. `side` makes the command for a
 /// side whose copies are at most so large.
@@ -37,7 +39,7 @@ pub fn compare_remote_copies(
     side: impl Fn(usize) -> Command,
     raw: &mut Raw,
 ) -> Result<(), Error> {
-    let len = copy_len(&side, LARGE_COPY_SECONDS, plan.largest_copy)?;
+    let len = copy_len(&side, LARGE_COPY_SECONDS, plan.largest_copy.min(LARGE_COPY))?;
     let (mut margay, mut out) = (Side::start(side(len))?, io::stdout());
     writeln!(
         out,

@@ -2,13 +2,37 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 /// The sizes of the copies.
-const COPY_SIZES: [usize; 4] = [64 << 10, 1 << 20, 16 << 20, LARGEST_COPY];
+const COPY_SIZES: [usize; 8] = [
+    64 << 10,
+    256 << 10,
+    1 << 20,
+    4 << 20,
+    16 << 20,
+    64 << 20,
+    256 << 20,
+    LARGEST_COPY,
+];
 /// No copy is larger.
-pub const LARGEST_COPY: usize = 256 << 20;
+pub const LARGEST_COPY: usize = 1 << 30;
+
+/// Something of which a program can have many.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Thing {
+    /// Device memory.
+    Allocation,
+    /// An event, which stands for all handles.
+    Event,
+    /// A module, with its kernel looked up.
+    Module,
+    /// Another process that uses CUDA, taken as far as its first finished kernel.
+    Client,
+}
 
 /// One operation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Work {
     /// Reading eight bytes back from the device.
     WaitingCall,
@@ -29,6 +53,14 @@ pub enum Work {
         /// How many bytes.
         len: usize,
     },
+    /// Allocating so many bytes of pinned memory.
+    Pin(usize),
+    /// Making one more of a thing, while so many others exist.
+    OneMore(Thing, usize),
+    /// A byte through a pipe to another process, and back. It uses no CUDA.
+    PipeRoundTrip,
+    /// A single launch and a wait, which is not repeated.
+    FirstKernel,
 }
 
 impl Work {
@@ -39,17 +71,18 @@ impl Work {
         Self::AllocateAndFree,
     ];
 
-    pub(crate) fn copies() -> impl Iterator<Item = Self> {
-        Self::copies_of(COPY_SIZES.into_iter())
-    }
-
-    fn copies_of(sizes: impl Iterator<Item = usize> + Clone) -> impl Iterator<Item = Self> {
+    /// Each kind of copy, in each size up to `largest`, with that size.
+    pub(crate) fn copies(largest: usize) -> impl Iterator<Item = (Self, usize)> {
         let kinds = [(true, true), (true, false), (false, true), (false, false)];
         kinds.into_iter().flat_map(move |(pinned, upward)| {
-            sizes.clone().map(move |len| Self::Copy {
-                pinned,
-                upward,
-                len,
+            let sizes = COPY_SIZES.into_iter().filter(move |&len| len <= largest);
+            sizes.map(move |len| {
+                let copy = Self::Copy {
+                    pinned,
+                    upward,
+                    len,
+                };
+                (copy, len)
             })
         })
     }
@@ -61,17 +94,6 @@ impl Work {
             upward,
             len,
         }
-    }
-
-    /// The work that is displayed as `name`. A copy's size is a power of two.
-    pub(crate) fn named(name: &str) -> Option<Self> {
-        Self::CALLS
-            .into_iter()
-            .chain([Self::ThousandLaunches])
-            .chain(Self::copies_of(
-                (12..=LARGEST_COPY.ilog2()).map(|power| 1 << power),
-            ))
-            .find(|work| work.to_string() == name)
     }
 }
 
@@ -92,14 +114,22 @@ impl fmt::Display for Work {
                 let direction = if upward { "to" } else { "from" };
                 f.pad(&format!("{memory}, {direction} the device, {}", size(len)))
             }
+            Self::Pin(len) => f.pad(&format!("allocating {} pinned", size(len))),
+            Self::OneMore(thing, others) => {
+                let thing = format!("{thing:?}").to_lowercase();
+                f.pad(&format!("one more {thing}, beside {others}"))
+            }
+            Self::PipeRoundTrip => f.pad("a round trip by pipes"),
+            Self::FirstKernel => f.pad("the first kernel"),
         }
     }
 }
 
-/// A size in whole KiB or MiB.
+/// A size in whole KiB, MiB or GiB.
 pub(crate) fn size(len: usize) -> String {
-    match len.is_multiple_of(1 << 20) {
-        true => format!("{} MiB", len >> 20),
-        false => format!("{} KiB", len >> 10),
+    match len.trailing_zeros() {
+        30.. => format!("{} GiB", len >> 30),
+        20.. => format!("{} MiB", len >> 20),
+        _ => format!("{} KiB", len >> 10),
     }
 }

@@ -43,6 +43,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         Plan {
             turns,
             largest_copy,
+            largest_pin: 0,
         },
         node.transport,
         |tuning, len| {

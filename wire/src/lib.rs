@@ -6,6 +6,7 @@ pub mod calls;
 pub mod changes;
 pub mod codec;
 pub mod command;
+pub mod costs;
 pub mod handles;
 pub mod handshake;
 pub mod libraries;

@@ -72,6 +72,7 @@ exports! {
     cuModuleLoadData(module: HostPtr, _: HostPtr) { module.write(fresh()) }
     cuModuleLoadDataEx(module: HostPtr, _: HostPtr, _: u32, _: HostPtr, _: HostPtr) { module.write(fresh()) }
     cuModuleGetFunction(function: HostPtr, _: Module, _: HostPtr) { function.write(fresh()) }
+    cuModuleUnload(_: Module) { Ok(()) }
     cuFuncGetParamInfo(_: Function, index: usize, offset: HostPtr, len: HostPtr) {
         let param = PARAMS.get(index).ok_or(Status::INVALID_VALUE)?;
         offset.write(param.0).and(len.write(param.1))
@@ -86,6 +87,8 @@ exports! {
     cuStreamCreate(stream: HostPtr, _: u32) { stream.write(fresh()) }
     cuStreamCreateWithPriority(stream: HostPtr, _: u32, _: i32) { stream.write(fresh()) }
     cuStreamSynchronize(_: Stream) { Ok(()) }
+    cuEventCreate(event: HostPtr, _: u32) { event.write(fresh()) }
+    cuEventDestroy_v2(_: Event) { Ok(()) }
 
     cuMemAlloc_v2(address: HostPtr, len: usize) { allocate(address, len) }
     cuMemAllocHost_v2(pointer: HostPtr, len: usize) { allocate(pointer, len) }
@@ -94,6 +97,7 @@ exports! {
         Ok(())
     }
     cuMemHostRegister_v2(_: HostPtr, _: usize, _: u32) { Ok(()) }
+    cuMemHostUnregister(_: HostPtr) { Ok(()) }
     cuMemHostGetDevicePointer_v2(address: HostPtr, pointer: HostPtr, _: u32) { address.write(pointer) }
     cuMemcpyHtoD_v2(destination: HostPtr, source: HostPtr, len: usize) { copy(destination, source, len) }
     cuMemcpyDtoH_v2(destination: HostPtr, source: HostPtr, len: usize) { copy(destination, source, len) }

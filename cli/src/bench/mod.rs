@@ -1,23 +1,34 @@
 //! `margay bench`: each figure beside the same work on the driver alone or on the raw link, from one run.
 
+mod local;
 mod remote;
 
-use std::ffi::CString;
+use std::ffi::{CString, OsStr};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 use margay_abi::visible_devices;
-use margay_bench::{LARGEST_COPY, Plan, Sides, compare_calls, compare_copies};
+use margay_bench::{LARGEST_COPY, Plan};
 use margay_fabric::{DEFAULT_PORT, RemoteSpec};
-use margay_node::{GpuSpec, Installation, Node};
+use margay_node::GpuSpec;
 pub use remote::side as remote_side;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 enum Part {
-    /// A GPU of this host, beside the driver alone
+    /// A GPU of this host, beside the driver alone: calls, copies, load and upkeep
     Local,
+    /// What a call costs
+    Calls,
+    /// The speed of copies
+    Copies,
+    /// What a call costs when the cores are too few
+    Load,
+    /// What starting, idling and many objects cost
+    Upkeep,
+    /// Doorbells, interrupts and copies in a guest, and pinning 8 GiB there. It runs only if named
+    Guest,
     /// The same GPU behind TCP on loopback, beside raw TCP and TLS
     Loopback,
 }
@@ -27,9 +38,9 @@ pub struct Args {
     /// The GPU for the copies: auto, cpu, nvidia:INDEX, nvidia:GPU-UUID or driver:PATH
     #[arg(long, value_name = "SPEC", default_value = "auto")]
     gpu: GpuSpec,
-    /// Measure only one part
-    #[arg(long, value_name = "PART")]
-    only: Option<Part>,
+    /// Measure only these parts
+    #[arg(long, value_name = "PART", value_delimiter = ',', default_values = ["local", "loopback"])]
+    only: Vec<Part>,
     /// Take few samples and skip the largest copies, to check that it all works
     #[arg(long)]
     quick: bool,
@@ -70,14 +81,17 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let (turns, largest_copy) = if args.quick {
-        (1, 1 << 20)
-    } else {
-        (15, LARGEST_COPY)
-    };
-    let plan = Plan {
-        turns,
-        largest_copy,
+    let plan = match args.quick {
+        true => Plan {
+            turns: 1,
+            largest_copy: 1 << 20,
+            largest_pin: 64 << 20,
+        },
+        false => Plan {
+            turns: 15,
+            largest_copy: LARGEST_COPY,
+            largest_pin: 8 << 30,
+        },
     };
     match args {
         Args {
@@ -111,73 +125,30 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             keys: Some(keys),
             ..
         } => remote::measure_link(plan, gpu, keys, args.peer_port)?,
-        Args { gpu, only, .. } => {
-            if *only != Some(Part::Loopback) {
-                compare(plan, gpu)?;
-            }
-            if *only != Some(Part::Local) {
-                remote::measure_loopback(plan, gpu)?;
-            }
-        }
+        Args { gpu, only, .. } => only.iter().try_for_each(|&part| measure(plan, gpu, part))?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-/// The command for a side that `margay run` gives this GPU.
-fn through_margay(program: &Path, gpu: &str, keys: Option<&Path>) -> Command {
-    let mut command = Command::new(program);
-    command.args(["run", "--gpu", gpu]);
-    if let Some(keys) = keys {
-        command.arg("--keys").arg(keys);
+fn measure(plan: Plan, gpu: &GpuSpec, part: Part) -> Result<()> {
+    match part {
+        Part::Local => [Part::Calls, Part::Copies, Part::Load, Part::Upkeep]
+            .into_iter()
+            .try_for_each(|part| measure(plan, gpu, part)),
+        Part::Calls => local::calls(plan, gpu),
+        Part::Copies => local::copies(plan, gpu),
+        Part::Load => local::load(plan),
+        Part::Upkeep => local::upkeep(plan, gpu),
+        Part::Guest => local::guest(plan, gpu),
+        Part::Loopback => remote::measure_loopback(plan, gpu),
     }
-    command
-        .arg("--")
-        .arg(program)
-        .args(["bench", "--serve", "libcuda.so.1"]);
-    command.env_remove(visible_devices::VARIABLE);
-    command
 }
 
-fn compare(plan: Plan, gpu: &GpuSpec) -> Result<()> {
-    let installation = Installation::current()?;
-    let margay = |arguments: &[&str]| {
-        let mut command = Command::new(installation.program());
-        command.args(arguments);
-        command
-    };
-    let sides = |gpu: &GpuSpec| -> Result<(Node, Sides)> {
-        let node = Node::new(std::slice::from_ref(gpu))?;
-        let mut native = margay(&["bench", "--serve"]);
-        native.arg(node.driver()).envs(
-            node.devices()
-                .first()
-                .map(|uuid| (visible_devices::VARIABLE, uuid.to_string())),
-        );
-        let through = through_margay(installation.program(), &gpu.to_string(), None);
-        Ok((
-            node,
-            Sides {
-                native,
-                margay: through,
-            },
-        ))
-    };
-    let echoer = || margay(&["bench", "--echo"]);
-
-    println!("Calls, on a driver that only counts launches");
-    compare_calls(
-        plan,
-        sides(&GpuSpec::Driver(installation.counting_driver()))?.1,
-        echoer,
-    )?;
-    let (node, on_gpu) = sides(gpu)?;
-    if node.driver() == installation.cpu_driver() {
-        // Its kernels would compete with the two ends for the cores, so its calls are not timed.
-        println!("\nCopies, on the CPU device, which is not a GPU");
-    } else {
-        println!("\nCalls, on {}", node.driver().display());
-        compare_calls(plan, sides(gpu)?.1, echoer)?;
-        println!("\nCopies, on {}", node.driver().display());
-    }
-    Ok(compare_copies(plan, on_gpu)?)
+/// The command for a side that `margay run` starts with these options.
+fn through_margay(program: &Path, options: &[&OsStr]) -> Command {
+    let mut command = Command::new(program);
+    command.arg("run").args(options).arg("--").arg(program);
+    command.args(["bench", "--serve", "libcuda.so.1"]);
+    command.env_remove(visible_devices::VARIABLE);
+    command
 }

@@ -29,7 +29,9 @@ pub fn side(
     tuning: Option<Tuning>,
     largest_copy: usize,
 ) -> Command {
-    let mut command = super::through_margay(program, &gpu.to_string(), Some(keys));
+    let gpu = format!("--gpu={gpu}");
+    let options = [gpu.as_ref(), "--keys".as_ref(), keys.as_os_str()];
+    let mut command = super::through_margay(program, &options);
     command.arg(format!("--largest-copy={largest_copy}"));
     command.envs(tuning.map(|tuning| (TUNING_VARIABLE, tuning.to_string())));
     command
@@ -86,7 +88,7 @@ pub fn measure_loopback(plan: Plan, gpu: &GpuSpec) -> Result<()> {
         );
         compare_remote_calls(plan, calls(usual, 0), &mut raw)?;
         compare_remote_copies(plan, |largest_copy| copies(usual, largest_copy), &mut raw)?;
-        let largest_copy = plan.largest_copy.min(LARGEST_COPY / 4);
+        let largest_copy = plan.largest_copy.min(LARGEST_COPY / 16);
         report_cpu_cost(
             Plan {
                 largest_copy,

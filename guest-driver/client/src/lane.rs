@@ -15,6 +15,7 @@ use crate::link::Bells;
 use crate::memory::Block;
 use crate::report::say_once;
 use crate::session::{Session, lost};
+use crate::thread;
 
 pub struct Lane {
     channel: &'static Channel,
@@ -126,10 +127,16 @@ impl Lane {
     fn push(&mut self, header: &Header, arguments: &[u8]) -> Result {
         self.last = self.producer.push(header, arguments);
         if self.producer.worker_sleeps() {
-            self.bells.ring().map_err(lost)
+            self.ring()
         } else {
             Ok(())
         }
+    }
+
+    #[cold]
+    fn ring(&self) -> Result {
+        thread::count(|costs| costs.doorbells += 1);
+        self.bells.ring().map_err(lost)
     }
 
     fn receive_part(&mut self, results: &mut Vec<u8>) -> Result<ReplyHeader> {
@@ -145,7 +152,7 @@ impl Lane {
         is_done: impl Fn(&mut Producer) -> bool,
     ) -> Result {
         if self.producer.worker_dozes() && !is_done(&mut self.producer) {
-            self.bells.ring().map_err(lost)?;
+            self.ring()?;
         }
         if !self.patience.poll(|| is_done(&mut self.producer)) {
             self.producer.request_wakeup(position);

@@ -23,6 +23,7 @@ mod thread;
 
 pub use libraries::LIBRARY_INTERFACE;
 pub use report::{enter, unsupported};
+pub use thread::costs;
 
 /// The forwarded calls, as the call table declares them.
 #[allow(missing_docs, reason = "generated")]

@@ -43,12 +43,12 @@ struct Trace(Instant, u64);
 impl Trace {
     #[inline(never)]
     fn begin() -> Option<Self> {
-        TRACING.then(|| Self(Instant::now(), thread::waits()))
+        TRACING.then(|| Self(Instant::now(), thread::costs().waits))
     }
 
     #[cold]
     fn end(self, name: &str, arguments: &dyn Fn() -> String, status: Status) {
-        let (elapsed, waits) = (self.0.elapsed(), thread::waits() - self.1);
+        let (elapsed, waits) = (self.0.elapsed(), thread::costs().waits - self.1);
         say(format_args!(
             "{name}({}) = {status} in {elapsed:.1?}, waits: {waits}",
             arguments()

@@ -10,6 +10,7 @@ use std::ptr;
 use std::sync::LazyLock;
 
 use margay_abi::{Context, Result, Status};
+use margay_wire::costs::Costs;
 use margay_wire::sites::Site;
 
 use crate::call::{Buffers, Wait};
@@ -27,8 +28,7 @@ struct Thread {
     forced_site: Cell<Option<Site>>,
     buffers: Cell<Option<Box<Buffers>>>,
     scratch: Cell<Vec<u8>>,
-    /// How often the thread has waited for the host.
-    waits: Cell<u64>,
+    costs: Cell<Costs>,
     in_callback: Cell<bool>,
 }
 
@@ -41,7 +41,7 @@ thread_local! {
             forced_site: Cell::new(None),
             buffers: Cell::new(None),
             scratch: Cell::new(Vec::new()),
-            waits: Cell::new(0),
+            costs: Cell::new(Costs::NONE),
             in_callback: Cell::new(false),
         })
     };
@@ -232,12 +232,22 @@ pub fn run_callback(body: impl FnOnce()) {
 }
 
 #[inline]
-pub fn count_wait() {
-    THREAD.with(|thread| thread.waits.update(|waits| waits + 1));
+pub fn count(add: impl FnOnce(&mut Costs)) {
+    THREAD.with(|thread| {
+        let mut costs = thread.costs.get();
+        add(&mut costs);
+        thread.costs.set(costs);
+    });
 }
 
-pub fn waits() -> u64 {
-    THREAD.with(|thread| thread.waits.get())
+#[inline]
+pub fn count_wait() {
+    count(|costs| costs.waits += 1);
+}
+
+/// What this thread's calls have cost so far.
+pub fn costs() -> Costs {
+    THREAD.with(|thread| thread.costs.get())
 }
 
 /// A number that no other living thread has.

@@ -17,6 +17,12 @@ extern "C" fn margayLibraryInterface_v1() -> &'static margay_wire::libraries::In
     &margay_client::LIBRARY_INTERFACE
 }
 
+/// What `margay bench` counts in a guest.
+#[unsafe(no_mangle)]
+extern "C" fn margayThreadCosts_v1() -> margay_wire::costs::Costs {
+    margay_client::costs()
+}
+
 mod api {
     use std::ffi::CStr;
 

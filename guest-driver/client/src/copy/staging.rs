@@ -60,6 +60,7 @@ fn with_buffer(
             .map_or(Ok(()), |user| lane.await_finish(user))?;
         Ok((index, buffer))
     })?;
+    thread::count(|costs| costs.staged += len as u64);
     send(buffer)?;
     thread::with_lane(session, site, |lane| {
         lane.staging

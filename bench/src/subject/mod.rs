@@ -1,11 +1,17 @@
 //! One side of a comparison: a CUDA program that times what it is asked to, and checks the results.
 
+mod copies;
+mod things;
+
 use std::ffi::CStr;
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use margay_abi::*;
 
+use self::copies::Buffers;
+use self::things::{Echoer, Held};
+use crate::counts::Counts;
 use crate::side::Turn;
 use crate::{Error, Work, median};
 
@@ -27,8 +33,8 @@ const TURN: Duration = Duration::from_millis(20);
 pub(crate) const BATCH: u32 = 100;
 const LAUNCHES_IN_A_RUN: u32 = 2000;
 
-/// Does the work that each line of standard input names, and prints its time in seconds and how
-/// often it was done. No copy may be larger than `largest_copy`.
+/// Does the work that each line of standard input names, and prints what came of it.
+/// No copy may be larger than `largest_copy`.
 ///
 /// # Safety
 /// `driver` must name a library with the driver API.
@@ -36,12 +42,10 @@ pub unsafe fn serve(driver: &CStr, largest_copy: usize) -> Result<(), Error> {
     // SAFETY: passed on to the caller.
     let mut subject = Subject::new(unsafe { Driver::open(driver) }?, largest_copy)?;
     for line in io::stdin().lines() {
-        let work = Work::named(&line?).ok_or(Error::Wrong("unknown work"))?;
-        let Turn {
-            seconds,
-            operations,
-        } = subject.time(work)?;
-        writeln!(io::stdout(), "{seconds} {operations}")?;
+        let before = Counts::now(&subject.driver);
+        let mut turn = subject.time(serde_json::from_str(&line?)?)?;
+        turn.counts = Counts::now(&subject.driver).since(before);
+        writeln!(io::stdout(), "{}", serde_json::to_string(&turn)?)?;
     }
     Ok(())
 }
@@ -60,18 +64,12 @@ pub(crate) fn time<E>(
     Ok(Turn {
         operations: times.len() as f64 * f64::from(count),
         seconds: median(times),
+        ..Turn::default()
     })
 }
 
 fn repeat(count: u32, mut operation: impl FnMut() -> Result) -> Result {
     (0..count).try_for_each(|_| operation())
-}
-
-/// A source, a destination, and the device memory between them.
-struct Buffers {
-    source: &'static mut [u64],
-    destination: &'static mut [u64],
-    device: DevicePtr,
 }
 
 struct Subject {
@@ -83,6 +81,8 @@ struct Subject {
     largest_copy: usize,
     /// Pageable, then pinned.
     buffers: [Option<Buffers>; 2],
+    held: Vec<Held>,
+    echoer: Option<Echoer>,
 }
 
 impl Subject {
@@ -107,6 +107,8 @@ impl Subject {
             launched: 0,
             largest_copy,
             buffers: [None, None],
+            held: Vec::new(),
+            echoer: None,
         })
     }
 
@@ -124,6 +126,16 @@ impl Subject {
                 upward,
                 len,
             } => return self.time_copy(pinned, upward, len),
+            Work::Pin(len) => return self.time_pin(len),
+            Work::OneMore(thing, others) => return self.time_one_more(thing, others),
+            Work::PipeRoundTrip => {
+                let echoer = self.echoer.take().map_or_else(Echoer::start, Ok)?;
+                return self.echoer.insert(echoer).time();
+            }
+            Work::FirstKernel => {
+                let start = Instant::now();
+                self.launch_and_wait(1).map(|()| Turn::once(start))
+            }
         }?;
         if self.count()? == self.launched {
             Ok(turn)
@@ -174,72 +186,6 @@ impl Subject {
             self.driver
                 .cuMemAlloc_v2(&mut address, 64 << 10)
                 .and_then(|()| self.driver.cuMemFree_v2(address))
-        }
-    }
-
-    fn allocate_buffers(&self, pinned: bool) -> Result<Buffers> {
-        let len = self.largest_copy;
-        let host = || -> Result<&'static mut [u64]> {
-            if !pinned {
-                return Ok(vec![0; len / 8].leak());
-            }
-            let mut start = HostPtr::NULL;
-            // SAFETY: the driver returns `len` aligned bytes, which are never freed.
-            unsafe {
-                self.driver.cuMemAllocHost_v2(&mut start, len)?;
-                Ok(std::slice::from_raw_parts_mut(start.cast(), len / 8))
-            }
-        };
-        let mut buffers = Buffers {
-            source: host()?,
-            destination: host()?,
-            device: 0,
-        };
-        // SAFETY: the pointer is to a local.
-        unsafe { self.driver.cuMemAlloc_v2(&mut buffers.device, len) }?;
-        for (word, index) in buffers.source.iter_mut().zip(1_u64..) {
-            *word = index.wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        }
-        Ok(buffers)
-    }
-
-    /// Copies fresh data there and back, one way of which is timed, and compares.
-    fn time_copy(&mut self, pinned: bool, upward: bool, len: usize) -> Result<Turn, Error> {
-        if len > self.largest_copy {
-            return Err(Error::Wrong("a copy is larger than its buffers"));
-        }
-        let slot = usize::from(pinned);
-        let buffers = self.buffers[slot]
-            .take()
-            .map_or_else(|| self.allocate_buffers(pinned), Ok)?;
-        let Buffers {
-            source,
-            destination,
-            device,
-        } = self.buffers[slot].insert(buffers);
-        let (source, destination) = (&mut source[..len / 8], &mut destination[..len / 8]);
-        source
-            .iter_mut()
-            .step_by(512)
-            .for_each(|word| *word = word.wrapping_add(1));
-        let (from, to) = (
-            HostPtr::new(source.as_ptr()),
-            HostPtr::new(destination.as_mut_ptr()),
-        );
-        // SAFETY: all three buffers are at least `len` long.
-        let up = || unsafe { self.driver.cuMemcpyHtoD_v2(*device, from, len) };
-        // SAFETY: likewise.
-        let down = || unsafe { self.driver.cuMemcpyDtoH_v2(to, *device, len) };
-        let mut turn = match upward {
-            true => time(1, up).and_then(|turn| down().map(|()| turn)),
-            false => up().and_then(|()| time(1, down)),
-        }?;
-        // The copy the other way.
-        turn.operations += 1.0;
-        if source == destination {
-            Ok(turn)
-        } else {
-            Err(Error::Wrong("a copy changed its data"))
         }
     }
 }
