@@ -8,10 +8,10 @@ use margay_fabric::link::{LinkError, Stream, Wire};
 use margay_fabric::{Setup, Transport};
 use margay_wire::codec::{Malformed, Reader, Writer};
 
-use crate::perftest::Test;
-use crate::subject::{BATCH, time};
 use crate::Error;
+use crate::perftest::Test;
 use crate::remote::LARGE_COPY;
+use crate::subject::{BATCH, time};
 
 /// About the size of a small call.
 pub(crate) const MESSAGE_LEN: usize = 64;

@@ -42,6 +42,7 @@ pub trait Writer {
     }
 
     /// Appends a count and that many values.
+    #[inline]
     fn put_list<T: Pod>(&mut self, values: &[T]) {
         self.put(values.len());
         self.put_raw(bytemuck::cast_slice(values));
@@ -61,6 +62,7 @@ pub struct Reader<'a>(&'a [u8]);
 
 impl<'a> Reader<'a> {
     /// Starts at the message's first byte.
+    #[inline]
     pub fn new(message: &'a [u8]) -> Self {
         Self(message)
     }
@@ -87,6 +89,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Takes a list of bytes.
+    #[inline]
     pub fn bytes(&mut self) -> Result<&'a [u8], Malformed> {
         let len = self.get()?;
         self.raw(len)

@@ -86,6 +86,7 @@ impl Scope {
         (handles::serial(id) as u32) << 2
     }
 
+    #[inline]
     fn add(&mut self, key: u32) {
         match self.0.iter_mut().find(|slot| **slot == Self::NONE) {
             Some(slot) => *slot = key,

@@ -43,6 +43,7 @@ pub struct DeviceInfo {
 
 impl DeviceInfo {
     /// An attribute's value, if the driver gave one.
+    #[inline]
     pub fn attribute(&self, attribute: DeviceAttribute) -> Option<i32> {
         *self.attributes.get(attribute.0 as usize)?
     }

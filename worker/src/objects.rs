@@ -47,10 +47,15 @@ impl Objects {
     }
 
     /// The driver's handle for a live id of the right kind. Null stays null.
+    #[inline]
     pub fn handle<H: Handle>(&self, id: H) -> Result<H> {
-        if id.bits() == 0 {
-            return Ok(id);
+        match id.bits() {
+            0 => Ok(id),
+            _ => self.look_up(id),
         }
+    }
+
+    fn look_up<H: Handle>(&self, id: H) -> Result<H> {
         let fits = |object: &&Object| {
             // CUDA takes a library's kernel wherever it takes a function.
             object.kind == H::KIND

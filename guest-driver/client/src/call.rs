@@ -132,6 +132,7 @@ pub struct Pending {
 }
 
 impl Pending {
+    #[inline]
     pub fn begin(call: Call) -> Result<Self> {
         Ok(Self {
             session: session()?,
@@ -140,10 +141,12 @@ impl Pending {
         })
     }
 
+    #[inline]
     fn buffers(&mut self) -> &mut Buffers {
         self.buffers.get_or_insert_with(thread::take_buffers)
     }
 
+    #[inline]
     pub fn request(&mut self) -> &mut Request {
         &mut self.buffers().request
     }
@@ -245,16 +248,20 @@ fn heed(session: &Session, call: Call, reply: ReplyHeader, site: Site, context: 
 }
 
 impl Drop for Pending {
+    #[inline]
     fn drop(&mut self) {
+        let Some(mut buffers) = self.buffers.take() else {
+            return;
+        };
         let Buffers {
             request, results, ..
-        } = self.buffers();
+        } = &mut *buffers;
         (request.scope, request.subject) = Default::default();
         request.route.clear();
         for buffer in [&mut request.bytes, results] {
             buffer.clear();
             buffer.shrink_to(KEPT_CAPACITY);
         }
-        thread::return_buffers(self.buffers.take());
+        thread::return_buffers(buffers);
     }
 }

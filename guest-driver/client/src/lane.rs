@@ -117,6 +117,7 @@ impl Lane {
         self.await_worker(position, |producer| producer.is_finished(position))
     }
 
+    #[inline(always)]
     fn make_room(&mut self, len: usize) -> Result {
         while let Some(position) = self.producer.obstacle(len) {
             self.await_finish(position)?;
@@ -124,6 +125,7 @@ impl Lane {
         Ok(())
     }
 
+    #[inline(always)]
     fn push(&mut self, header: &Header, arguments: &[u8]) -> Result {
         self.last = self.producer.push(header, arguments);
         if self.producer.worker_sleeps() {

@@ -41,8 +41,13 @@ pub fn enter(name: &str, body: impl FnOnce() -> Result, arguments: impl Fn() -> 
 struct Trace(Instant, u64);
 
 impl Trace {
-    #[inline(never)]
+    #[inline]
     fn begin() -> Option<Self> {
+        (LazyLock::get(&TRACING) != Some(&false)).then(Self::begin_if_asked)?
+    }
+
+    #[cold]
+    fn begin_if_asked() -> Option<Self> {
         TRACING.then(|| Self(Instant::now(), thread::costs().waits))
     }
 

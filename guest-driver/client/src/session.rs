@@ -177,6 +177,7 @@ impl Session {
         &*self.link
     }
 
+    #[inline]
     pub fn machine(&self) -> Result<&Machine> {
         self.machine
             .get()
@@ -184,6 +185,7 @@ impl Session {
             .ok_or(Status::NOT_INITIALIZED)
     }
 
+    #[inline]
     pub fn device(&self, device: Device) -> Result<&DeviceInfo> {
         let devices = &self.machine()?.devices;
         usize::try_from(device)

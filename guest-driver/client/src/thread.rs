@@ -207,8 +207,11 @@ pub fn take_buffers() -> Box<Buffers> {
 }
 
 #[inline]
-pub fn return_buffers(buffers: Option<Box<Buffers>>) {
-    THREAD.with(|thread| thread.buffers.set(buffers));
+pub fn return_buffers(buffers: Box<Buffers>) {
+    // Tested here, so that the usual case makes no call to drop nothing.
+    if let Some(surplus) = THREAD.with(|thread| thread.buffers.replace(Some(buffers))) {
+        drop(surplus);
+    }
 }
 
 /// Takes a buffer for a launch's arguments, so that a launch allocates nothing.

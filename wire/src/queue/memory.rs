@@ -94,4 +94,17 @@ impl QueueMemory {
         #[cfg(not(target_arch = "x86_64"))]
         let _ = offset;
     }
+
+    /// Starts taking a cache line that is about to be written from the core that has it.
+    #[inline]
+    pub(super) fn claim(&self, offset: usize) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and x86-64 processors that lack this one ignore it.
+        unsafe {
+            let line = self.0.as_ptr().wrapping_add(offset);
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = offset;
+    }
 }

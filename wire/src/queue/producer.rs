@@ -178,6 +178,9 @@ impl Producer {
             .read::<usize>(layout::REPLY_LEN)
             .min(MAX_REPLY_PART_LEN);
         self.memory.append_to(results, layout::REPLY_DATA, len);
+        // The worker has read the lines that the next command goes in. They come back meanwhile.
+        self.memory.claim(layout::descriptor(self.next));
+        self.memory.claim(ARENA + self.head % ARENA_LEN);
         self.memory.read(layout::REPLY_HEADER)
     }
 }

@@ -10,6 +10,7 @@ use rustc_hash::FxHashSet;
 use super::devices::attribute;
 use super::{given, require};
 use crate::call::Wait;
+use crate::registry::Registry;
 use crate::route::site_of_stream;
 use crate::session::{Session, session};
 use crate::{forward, memory, thread};
@@ -30,10 +31,93 @@ struct Shape {
 pub struct KnownFunction {
     info: FunctionInfo,
     args_len: usize,
+    /// The last shape to be accepted. Most kernels have no other.
+    newest: Option<Shape>,
     accepted: FxHashSet<Shape>,
 }
 
-/// Lays a launch's arguments out as the kernel takes them, from whichever list is given.
+impl KnownFunction {
+    /// Lays a launch's arguments out as the kernel takes them, from whichever list is given.
+    ///
+    /// # Safety
+    /// `params` and `extra` must be null or what `cuLaunchKernel` documents.
+    #[inline]
+    unsafe fn pack(&self, params: HostPtr, extra: HostPtr, packed: &mut Vec<u8>) -> Result {
+        packed.clear();
+        // SAFETY: the caller vouches for the lists, and the driver gave each parameter's size.
+        unsafe {
+            if !extra.is_null() {
+                require(params.is_null())?;
+                packed.extend_from_slice(packed_buffer(extra)?);
+                return Ok(());
+            }
+            packed.resize(self.args_len, 0);
+            let layout = &self.info.params;
+            for (&[offset, size], param) in
+                layout.iter().zip(params.slice::<HostPtr>(layout.len())?)
+            {
+                let place = &mut packed[offset as usize..];
+                // The usual sizes are moved without a call.
+                match size as usize {
+                    8 => place[..8].copy_from_slice(param.slice(8)?),
+                    4 => place[..4].copy_from_slice(param.slice(4)?),
+                    size => place[..size].copy_from_slice(param.slice(size)?),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn has_accepted(&self, shape: &Shape) -> bool {
+        self.newest.as_ref() == Some(shape) || self.accepted.contains(shape)
+    }
+
+    fn accept(&mut self, shape: Shape) {
+        if self.accepted.len() >= MAX_SHAPES {
+            self.accepted.clear();
+        }
+        self.accepted.extend(self.newest.replace(shape));
+    }
+
+    fn forget_shapes(&mut self) {
+        self.newest = None;
+        self.accepted.clear();
+    }
+}
+
+/// Runs `body` with the registry and what it knows of a function, which is asked for if need be.
+#[inline]
+fn with_known<T>(
+    session: &Session,
+    function: Function,
+    body: impl FnOnce(&Registry, &KnownFunction) -> Result<T>,
+) -> Result<T> {
+    loop {
+        let registry = session.registry.read();
+        if let Some(known) = registry.functions.get(&function) {
+            return body(&registry, known);
+        }
+        drop(registry);
+        learn(session, function)?;
+    }
+}
+
+#[cold]
+fn learn(session: &Session, function: Function) -> Result {
+    let mut info = FunctionInfo::default();
+    forward::margayDescribeFunction(function, &mut info)?;
+    let known = KnownFunction {
+        args_len: info.args_len(),
+        info,
+        newest: None,
+        accepted: FxHashSet::default(),
+    };
+    session.registry.write().functions.insert(function, known);
+    Ok(())
+}
+
+/// Lays a launch's arguments out as the kernel takes them.
 ///
 /// # Safety
 /// `params` and `extra` must be null or what `cuLaunchKernel` documents.
@@ -44,42 +128,10 @@ pub(crate) unsafe fn pack_arguments(
     extra: HostPtr,
     packed: &mut Vec<u8>,
 ) -> Result {
-    packed.clear();
-    let mut registry = session.registry.read();
-    if !registry.functions.contains_key(&function) {
-        drop(registry);
-        let mut info = FunctionInfo::default();
-        forward::margayDescribeFunction(function, &mut info)?;
-        let mut writable = session.registry.write();
-        writable.functions.insert(
-            function,
-            KnownFunction {
-                args_len: info.args_len(),
-                info,
-                accepted: FxHashSet::default(),
-            },
-        );
-        registry = parking_lot::RwLockWriteGuard::downgrade(writable);
-    }
-    let known = &registry.functions[&function];
-    // SAFETY: the caller vouches for the lists, and the driver gave each parameter's size.
-    unsafe {
-        if !extra.is_null() {
-            require(params.is_null())?;
-            packed.extend_from_slice(packed_buffer(extra)?);
-            return Ok(());
-        }
-        packed.resize(known.args_len, 0);
-        for (&[offset, size], param) in known
-            .info
-            .params
-            .iter()
-            .zip(params.slice::<HostPtr>(known.info.params.len())?)
-        {
-            packed[offset as usize..][..size as usize].copy_from_slice(param.slice(size as usize)?);
-        }
-    }
-    Ok(())
+    // SAFETY: passed on to the caller.
+    with_known(session, function, |_, known| unsafe {
+        known.pack(params, extra, packed)
+    })
 }
 
 /// # Safety
@@ -109,17 +161,10 @@ fn grid_fits(session: &Session, device: Device, grid: [u32; 3]) -> bool {
         DeviceAttribute::MAX_GRID_DIM_Y,
         DeviceAttribute::MAX_GRID_DIM_Z,
     ];
-    let limit = |attribute| {
-        session
-            .device(device)
-            .ok()
-            .and_then(|info| info.attribute(attribute))
-            .unwrap_or(0)
-            .cast_unsigned()
-    };
-    grid.into_iter()
-        .zip(limits)
-        .all(|(blocks, attribute)| (1..=limit(attribute)).contains(&blocks))
+    session.device(device).is_ok_and(|info| {
+        let limit = |index| info.attribute(limits[index]).unwrap_or(0).cast_unsigned();
+        (0..grid.len()).all(|index| (1..=limit(index)).contains(&grid[index]))
+    })
 }
 
 /// # Safety
@@ -133,31 +178,33 @@ unsafe fn launch(
 ) -> Result {
     let session = session()?;
     let mut args = thread::take_scratch();
-    // SAFETY: passed on to the caller.
-    unsafe { pack_arguments(session, launch.function, params, extra, &mut args) }?;
-
-    let registry = session.registry.read();
-    let shape = registry
-        .ready(stream)
-        .filter(|&(_, device)| grid_fits(session, device, launch.grid))
-        .map(|(context, _)| Shape {
+    let mut untried = None;
+    let is_valid = with_known(session, launch.function, |registry, known| {
+        // SAFETY: passed on to the caller.
+        unsafe { known.pack(params, extra, &mut args) }?;
+        let ready = registry.ready(stream);
+        let Some((context, _)) =
+            ready.filter(|&(_, device)| grid_fits(session, device, launch.grid))
+        else {
+            return Ok(false);
+        };
+        let grid = if attributes.is_empty() {
+            [0; 3]
+        } else {
+            launch.grid
+        };
+        let shape = Shape {
             context,
-            launch: if attributes.is_empty() {
-                Launch {
-                    grid: [0; 3],
-                    ..launch
-                }
-            } else {
-                launch
-            },
+            launch: Launch { grid, ..launch },
             args_len: args.len(),
             attributes: bytemuck::cast_slice(attributes).to_vec(),
-        });
-    let known = registry.functions.get(&launch.function);
-    let is_valid = known
-        .zip(shape.as_ref())
-        .is_some_and(|(known, shape)| known.accepted.contains(shape));
-    drop(registry);
+        };
+        let is_valid = known.has_accepted(&shape);
+        if !is_valid {
+            untried = Some(shape);
+        }
+        Ok(is_valid)
+    })?;
 
     if !session.channels.is_plain() {
         let addresses = memory::host_addresses(session, &args);
@@ -186,14 +233,11 @@ unsafe fn launch(
             LaunchAttributeId::PROGRAMMATIC_EVENT | LaunchAttributeId::LAUNCH_COMPLETION_EVENT
         )
     };
-    if !is_valid
+    if let Some(shape) = untried
         && !attributes.iter().any(names_event)
         && let Some(known) = session.registry.write().functions.get_mut(&launch.function)
     {
-        if known.accepted.len() >= MAX_SHAPES {
-            known.accepted.clear();
-        }
-        known.accepted.extend(shape);
+        known.accept(shape);
     }
     Ok(())
 }
@@ -302,7 +346,7 @@ fn note_attribute(handle: u64, attribute: FunctionAttribute, device: Device, val
         registry
             .functions
             .values_mut()
-            .for_each(|known| known.accepted.clear());
+            .for_each(KnownFunction::forget_shapes);
     }
     Ok(())
 }

@@ -3,6 +3,8 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use margay_abi::{HostPtr, Result, Status};
 use margay_wire::sites::Site;
@@ -60,6 +62,9 @@ pub struct Space {
     strays: RwLock<RangeMap<u64, Site>>,
     /// Where the host's pages are huge: what no block has had yet of the latest one for small ones.
     slab: Mutex<Option<Block>>,
+    /// The span of all those, so that a pageable address seldom needs their lock.
+    lowest_stray: AtomicU64,
+    highest_stray: AtomicU64,
 }
 
 impl Space {
@@ -70,6 +75,8 @@ impl Space {
             free: Mutex::new(RangeSet::from_iter([window.host()])),
             strays: RwLock::default(),
             slab: Mutex::default(),
+            lowest_stray: AtomicU64::new(u64::MAX),
+            highest_stray: AtomicU64::new(0),
         })
     }
 
@@ -85,8 +92,10 @@ impl Space {
             || (!self.window.host().contains(&address) && self.site_of_stray(address).is_some())
     }
 
+    #[inline]
     pub fn site_of_stray(&self, address: u64) -> Option<Site> {
-        self.strays.read().get(&address).copied()
+        let span = self.lowest_stray.load(Relaxed)..self.highest_stray.load(Relaxed);
+        (span.contains(&address)).then(|| self.strays.read().get(&address).copied())?
     }
 
     /// Makes sure that nothing of this process's has the address of some device memory.
@@ -105,6 +114,9 @@ impl Space {
         if (strays.overlapping(&pages)).any(|(_, &site)| site != thread::site()) {
             return Err(collision(address));
         }
+        // Whoever learns of the address afterwards also sees these.
+        self.lowest_stray.fetch_min(pages.start, Relaxed);
+        self.highest_stray.fetch_max(pages.end, Relaxed);
         for gap in strays.gaps(&pages).collect::<Vec<_>>() {
             reserve_if_free(&gap).map_err(|_| collision(gap.start))?;
             strays.insert(gap, thread::site());
