@@ -49,8 +49,9 @@ const NVIDIA: &[Sysno] = &[
 ];
 
 /// Calls that are tried as a matter of course, by code that copes without them. They fail with
-/// `ENOSYS`, unlogged. `clone3` has its flags where no filter can read them.
-const ABSENT: &[Sysno] = &[clone3, mknod, mknodat];
+/// `ENOSYS`, unlogged. `clone3` has its flags where no filter can read them, and NVIDIA's driver
+/// tries to make its device nodes and their links in `/dev/char` at each start.
+const ABSENT: &[Sysno] = &[clone3, mknod, mknodat, symlink, symlinkat];
 
 /// Hints to the scheduler. They succeed and do nothing, since a filter cannot tell the id of one of
 /// the worker's threads from that of another process.
