@@ -8,7 +8,7 @@ use margay_abi::*;
 
 use crate::account::{Charge, Gpu};
 use crate::frame::{Frame, raw, raw_mut};
-use crate::quota::{Item, Owner, Store, arrays, clear, graphs};
+use crate::quota::{Item, Owner, Store, arrays, clear, clear_graph, graphs};
 use crate::visit::{Relaxed, runs_work};
 
 fn charge(frame: &Frame<'_>, gpu: Option<Gpu>, bytes: u64) -> Result<Option<Charge>> {
@@ -476,17 +476,8 @@ pub fn cuMemFreeAsync(frame: &mut Frame<'_>, address: DevicePtr, stream: Stream)
 fn prepare(frame: &Frame<'_>, graph: Graph) -> Result<Vec<graphs::Allocator>> {
     let (driver, _relaxed) = (frame.driver(), Relaxed::new(frame.driver()));
     let allocators = graphs::allocators(driver, graph).unwrap_or_default();
-    for one in allocators
-        .iter()
-        .filter(|_| frame.client.account.clears_memory)
-    {
-        clear::graph_node(
-            driver,
-            one.graph,
-            one.node,
-            one.params.address,
-            one.params.len,
-        )?;
+    if frame.client.account.clears_memory {
+        (allocators.iter()).try_for_each(|one| clear_graph::allocator(frame.client, one))?;
     }
     Ok(allocators)
 }

@@ -12,37 +12,51 @@ use crate::callbacks::{self, Uses};
 use crate::frame::{Failure, Frame, expect_len};
 use crate::hooks;
 
+/// A node's function, or its kernel in that place.
+fn target(node: &KernelNodeParams) -> Function {
+    match node.function.is_null() {
+        true => Function(node.kernel.0),
+        false => node.function,
+    }
+}
+
 impl Argument for KernelNodeParams {
     fn decode(frame: &mut Frame<'_>) -> Result<Self, Failure> {
         let node: Self = frame.arguments.get()?;
         let arguments = frame.bytes()?;
-        let mut packed = vec![PackedArguments::default()];
-        let extra = packed[0].point_at(frame.keep(arguments.to_vec()), arguments.len());
-        frame.keep(packed);
         let objects = frame.objects();
         let (kernel, context) = match node.function.is_null() {
             true => (objects.handle(node.kernel)?, objects.handle(node.context)?),
             false => Default::default(),
         };
-        Ok(Self {
+        let mut node = Self {
             function: objects.handle(node.function)?,
             kernel,
             context,
             params: HostPtr::NULL,
-            extra,
+            extra: HostPtr::NULL,
             ..node
-        })
+        };
+        let start = frame.keep(arguments.to_vec());
+        // NVIDIA's driver lets a node be cooperative only if it has a list of parameters.
+        match hooks::describe_function(frame, target(&node)) {
+            Ok(info) if info.args_len() == arguments.len() => {
+                let place = |&[offset, _]: &[u32; 2]| HostPtr(start.0 + offset as usize);
+                node.params = frame.keep(info.params.iter().map(place).collect());
+            }
+            _ => {
+                let mut packed = vec![PackedArguments::default()];
+                node.extra = packed[0].point_at(start, arguments.len());
+                frame.keep(packed);
+            }
+        }
+        Ok(node)
     }
 }
 
 impl Outcome for KernelNodeParams {
     fn encode(&self, frame: &mut Frame<'_>, owners: Owners) -> Result {
-        let target = if self.function.is_null() {
-            Function(self.kernel.0)
-        } else {
-            self.function
-        };
-        let info = hooks::describe_function(frame, target)?;
+        let info = hooks::describe_function(frame, target(self))?;
         let mut arguments = vec![0; info.args_len()];
         // SAFETY: the driver returned one of the two lists, for a kernel with these parameters.
         unsafe {

@@ -110,7 +110,7 @@ pub fn physical(client: &Client, allocation: Allocation, len: usize, location: L
 }
 
 /// Does work in a context of a device, which the virtual memory API does not need its caller to have.
-fn on_device(client: &Client, device: Device, work: impl FnOnce() -> Result) -> Result {
+pub(super) fn on_device(client: &Client, device: Device, work: impl FnOnce() -> Result) -> Result {
     let (driver, mut current, mut primary) = (&client.driver, 0, Context::NULL);
     let _relaxed = Relaxed::new(driver);
     // SAFETY: the pointers are to locals, and the release undoes the retain.
@@ -122,51 +122,5 @@ fn on_device(client: &Client, device: Device, work: impl FnOnce() -> Result) -> 
         driver.cuDevicePrimaryCtxRetain(&mut primary, device)?;
         let outcome = Visit::to(driver, primary).and_then(|_visit| work());
         outcome.and(driver.cuDevicePrimaryCtxRelease_v2(device))
-    }
-}
-
-/// Puts a memset between a graph's allocation node and all that depends on it, unless one is there.
-pub fn graph_node(
-    driver: &Driver,
-    graph: Graph,
-    node: GraphNode,
-    address: DevicePtr,
-    len: usize,
-) -> Result {
-    let wanted = MemsetNodeParams {
-        destination: address,
-        element_size: 1,
-        width: len,
-        height: 1,
-        ..MemsetNodeParams::default()
-    };
-    let is_wanted = |other: GraphNode| {
-        let mut found = MemsetNodeParams::default();
-        // SAFETY: the handle is the driver's, and the pointer is to a local.
-        let is_memset = unsafe { driver.cuGraphMemsetNodeGetParams(other, &mut found) }.is_ok();
-        is_memset && MemsetNodeParams { pitch: 0, ..found } == wanted
-    };
-    let dependents = |of| {
-        // SAFETY: the handle is the driver's, and `list` gives room for as many as it says.
-        super::graphs::list(|nodes, count| unsafe {
-            driver.cuGraphNodeGetDependentNodes(of, nodes, count)
-        })
-    };
-    let mut users = dependents(node)?;
-    let (mut memset, mut context) = (GraphNode::NULL, Context::NULL);
-    // SAFETY: the handles are the driver's, and the pointers are to locals of the stated lengths.
-    unsafe {
-        match users.iter().copied().find(|&user| is_wanted(user)) {
-            Some(found) => memset = found,
-            None => {
-                driver.cuCtxGetCurrent(&mut context)?;
-                driver.cuGraphAddMemsetNode(&mut memset, graph, &node, 1, &wanted, context)?;
-            }
-        }
-        let behind = dependents(memset)?;
-        users.retain(|user| *user != memset && !behind.contains(user));
-        users
-            .iter()
-            .try_for_each(|user| driver.cuGraphAddDependencies(graph, &memset, user, 1))
     }
 }

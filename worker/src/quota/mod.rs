@@ -5,6 +5,7 @@
 
 pub mod arrays;
 pub mod clear;
+pub mod clear_graph;
 pub mod graphs;
 
 use std::collections::BTreeMap;
