@@ -250,6 +250,16 @@ CASE(absurd_sizes) {
     expect_unharmed();
 }
 
+CASE(offsets_outside_a_kernels_arguments) {
+    start();
+    for (int offset : {-4, INT32_MIN, INT32_MAX}) {
+        EXPECT_ERROR(CUDA_ERROR_INVALID_VALUE, cuParamSeti(affine, offset, 0));
+        EXPECT_ERROR(CUDA_ERROR_INVALID_VALUE, cuParamSetf(affine, offset, 0));
+        EXPECT_ERROR(CUDA_ERROR_INVALID_VALUE, cuParamSetv(affine, offset, &offset, sizeof offset));
+    }
+    expect_unharmed();
+}
+
 CASE(an_address_of_the_program_is_not_a_device_address) {
     start();
     uint32_t untouched = 5, *host = pinned();
