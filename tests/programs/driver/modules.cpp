@@ -299,7 +299,9 @@ CASE(a_library_lists_and_describes_its_kernels) {
         EXPECT(owner == library && kernel_in(library, name) == each);
     }
     EXPECT_ERROR(CUDA_ERROR_NOT_FOUND, cuLibraryGetKernel(&none, library, "absent"));
-    EXPECT_ERROR(CUDA_ERROR_NOT_FOUND, cuLibraryGetUnifiedFunction(&unified, library, "absent"));
+    // NVIDIA's driver gives the second for a library that has no unified function at all.
+    CUresult absent = cuLibraryGetUnifiedFunction(&unified, library, "absent");
+    EXPECT(absent == CUDA_ERROR_NOT_FOUND || absent == CUDA_ERROR_INVALID_VALUE);
 
     const auto limit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
     CUkernel kernel = kernel_in(library, "affine");
