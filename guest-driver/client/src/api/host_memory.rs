@@ -50,11 +50,8 @@ pub fn cuMemHostRegister_v2(pointer: HostPtr, len: usize, flags: u32) -> Result 
             "the host cannot map a guest's devices",
         ));
     }
-    let region = Region::register(session, pointer.address(), len, flags)?;
-    match flags & host_register::DEVICEMAP {
-        0 => Ok(()),
-        _ => region.exposed(session).map(drop),
-    }
+    // Kernels see it at another address, so whatever the flags, none can until that is asked for.
+    Region::register(session, pointer.address(), len, flags).map(drop)
 }
 
 pub fn cuMemHostUnregister(pointer: HostPtr) -> Result {
