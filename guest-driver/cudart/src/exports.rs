@@ -86,11 +86,16 @@ struct Wrapper {
     magic: u32,
     version: u32,
     image: HostPtr,
+    /// In a linked image's version, the list of the images that it was linked from.
+    parts: HostPtr,
 }
+
+const LINKED_VERSION: u32 = 2;
 
 #[unsafe(no_mangle)]
 extern "C" fn __cudaRegisterFatBinary(wrapper: &Wrapper) -> ImageId {
-    registry::add_image(wrapper.image)
+    let parts = (wrapper.version == LINKED_VERSION).then_some(wrapper.parts);
+    registry::add_image(wrapper.image, parts.filter(|parts| !parts.is_null()))
 }
 
 #[unsafe(no_mangle)]

@@ -17,6 +17,7 @@ mod exports;
 mod log;
 mod properties;
 mod registry;
+mod relink;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -42,6 +42,8 @@ pub struct Variable {
 struct Image {
     id: ImageId,
     start: HostPtr,
+    /// The list of the images that it was linked from, if it was.
+    parts: Option<HostPtr>,
     library: Mutex<Option<Library>>,
     /// The managed variables whose pointers have yet to be set.
     unplaced: Mutex<Vec<(HostPtr, &'static CStr)>>,
@@ -121,7 +123,7 @@ fn find_image(id: ImageId) -> Option<Arc<Image>> {
 }
 
 /// Notes an image.
-pub fn add_image(start: HostPtr) -> ImageId {
+pub fn add_image(start: HostPtr, parts: Option<HostPtr>) -> ImageId {
     let mut registry = write();
     registry.last_id += 1;
     let id = ImageId(registry.last_id);
@@ -129,6 +131,7 @@ pub fn add_image(start: HostPtr) -> ImageId {
     let image = Arc::new(Image {
         id,
         start,
+        parts,
         library,
         unplaced,
     });
@@ -185,7 +188,7 @@ impl Image {
     /// The image as a library, with its managed variables in place.
     fn library(&self) -> Result<Library> {
         let mut loaded = lock(&self.library);
-        let library = loaded.map_or_else(|| self.load(), Ok)?;
+        let library = loaded.map_or_else(|| self.load_for_this_device(), Ok)?;
         *loaded = Some(library);
 
         let mut unplaced = lock(&self.unplaced);
@@ -200,7 +203,23 @@ impl Image {
         Ok(library)
     }
 
-    fn load(&self) -> Result<Library> {
+    /// A linked image has no PTX, so on a newer GPU than it was built for its parts are linked anew.
+    fn load_for_this_device(&self) -> Result<Library> {
+        let loaded = Self::load(self.start);
+        let Some(parts) = self.parts else {
+            return loaded;
+        };
+        let module =
+            loaded.and_then(|library| cu::get(|module| cu::cuLibraryGetModule(module, library)));
+        if module != Err(Status::NO_BINARY_FOR_GPU) {
+            return loaded;
+        }
+        loaded.map_or(Ok(()), cu::cuLibraryUnload)?;
+        // SAFETY: the compiler registered the list, which ends with a null.
+        unsafe { crate::relink::with_linked(parts, Self::load) }
+    }
+
+    fn load(image: HostPtr) -> Result<Library> {
         const LOG_LEN: usize = 4096;
         watch_for_exit();
         let mut log = [0_u8; LOG_LEN];
@@ -211,7 +230,7 @@ impl Image {
         let values = [HostPtr::new(log.as_mut_ptr()), HostPtr(LOG_LEN)].map(Cell::new);
         let (options, values) = (Some(&options[..]), Some(&values[..]));
         let loaded = cu::get(|library| {
-            cu::cuLibraryLoadData(library, self.start, options, values, 2, None, None, 0)
+            cu::cuLibraryLoadData(library, image, options, values, 2, None, None, 0)
         });
         // The program has no other way to see the log.
         let log = CStr::from_bytes_until_nul(&log).unwrap_or_default();
