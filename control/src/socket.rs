@@ -17,7 +17,7 @@ use rustix::net::{
 use crate::Error;
 
 pub(crate) const MAX_MESSAGE_LEN: usize = 32 << 10;
-const MAX_FDS: usize = 2;
+const MAX_FDS: usize = 3;
 type Ancillary = [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(MAX_FDS))];
 
 fn unconnected() -> io::Result<OwnedFd> {

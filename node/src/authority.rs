@@ -21,6 +21,7 @@ use crate::claims::{Claim, account_name};
 use crate::launcher::Launcher;
 use crate::police::Police;
 use crate::quarters::Quarters;
+use crate::shelves::Shelves;
 use crate::text::Throttle;
 use crate::{
     Applicant, ClaimId, Config, ConfigError, Gpu, Installation, NodeError, Refusal, keeper,
@@ -68,6 +69,7 @@ pub struct State {
     /// The folder of each tenancy.
     folders: BTreeMap<u64, PathBuf>,
     next_tenancy: u64,
+    shelves: Shelves,
 }
 
 impl Authority {
@@ -85,6 +87,7 @@ impl Authority {
             spent_throttles: BTreeMap::new(),
             folders: BTreeMap::new(),
             next_tenancy: 0,
+            shelves: Shelves::default(),
         });
         let books = (!launcher.is_nvidia()).then(new_books).transpose()?;
         Ok(Arc::new(Self {
@@ -251,6 +254,10 @@ impl Tenancy {
             gpus: launcher.gpus.iter().map(|gpu| gpu.uuid).collect(),
             clears_memory: settings.clear_memory.unwrap_or(launcher.is_nvidia()),
             books: self.authority.books.clone(),
+            // Without one, images are merely sent every time.
+            shelf: matches!(self.applicant.origin, crate::Origin::Remote { .. })
+                .then(|| state.shelves.of(&self.applicant.name).ok())
+                .flatten(),
         };
         drop(state);
         let seat = Seat {

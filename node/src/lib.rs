@@ -23,6 +23,7 @@ mod protocol;
 mod quarters;
 mod scheduler;
 mod service;
+mod shelves;
 mod spec;
 mod survey;
 mod tenant;

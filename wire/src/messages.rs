@@ -11,6 +11,9 @@ use crate::codec::{Malformed, Message, Reader, Writer};
 pub const MAX_KERNEL_ARGS_LEN: usize = 32_764;
 /// The most bytes that come back of a compiler's log.
 pub const MAX_JIT_LOG_LEN: usize = 1 << 20;
+/// The lengths of the images that a remote worker keeps, and that a client first asks for by their
+/// BLAKE3 digest. A shorter one crosses the network in about the time of the question.
+pub const SHELVED_IMAGE_LENS: std::ops::RangeInclusive<usize> = 256 << 10..=128 << 20;
 /// The most values in a list of results.
 pub const MAX_RESULT_COUNT: usize = 1 << 24;
 

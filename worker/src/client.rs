@@ -22,7 +22,7 @@ use crate::objects::Objects;
 use crate::order::Turns;
 use crate::pause::Pause;
 use crate::quota::Holdings;
-use crate::remote::{Carrier, Loans, Replicas};
+use crate::remote::{Carrier, Loans, Replicas, Shelf};
 use crate::share::Meter;
 use crate::tickets::Tickets;
 
@@ -48,6 +48,8 @@ pub struct Client {
     pub loans: Loans,
     pub replicas: Replicas,
     pub holds: Holds,
+    /// Only the workers of remote clients have one.
+    pub shelf: Option<Shelf>,
     /// The ids of the primary contexts, which outlive their resets.
     pub primaries: Mutex<FxHashMap<Device, Context>>,
 }
@@ -59,6 +61,7 @@ impl Client {
         site: Site,
         config: &Config,
         account: Account,
+        shelf: Option<Shelf>,
     ) -> Self {
         let path = config.driver.clone();
         Self {
@@ -78,6 +81,7 @@ impl Client {
             libraries: Libraries::new(&config.libraries, config.driver.as_deref()),
             carrier: OnceLock::new(),
             holds: Holds::default(),
+            shelf,
             loans: Loans::default(),
             replicas: Replicas::default(),
             primaries: Mutex::default(),

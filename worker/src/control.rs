@@ -16,7 +16,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use crate::account::{self, Account};
 use crate::client::Client;
 use crate::lane::{self, LaneHandle};
-use crate::remote::Carrier;
+use crate::remote::{Carrier, Shelf};
 use crate::{Config, abandon, driver, exit, output, space};
 
 /// The most threads with which a client may call CUDA at once.
@@ -116,12 +116,14 @@ fn admit(config: &Config, terms: &Terms, hello: &[u8]) -> Result<Client, (Status
         .map_err(|error| failed("reserve its addresses; lift the host's `ulimit -v`", error))?;
     let driver = driver::load(config.driver.as_deref())
         .map_err(|error| (Status::NO_DEVICE, format!("on the host, {error}")))?;
+    let shelf = terms.shelf.as_ref().and_then(|file| file.try_clone().ok());
     Ok(Client::new(
         driver,
         hello.window,
         seat.site(),
         config,
         account,
+        shelf.map(|file| Shelf::new(file.into())),
     ))
 }
 

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use margay_abi::{Context, Handle, Result, Status};
-use margay_wire::calls::{Call, Order};
+use margay_wire::calls::{self, Call, Order};
 use margay_wire::codec::{Reader, Writer};
 use margay_wire::command::{Header, MAX_MESSAGE_LEN, ReplyHeader, Scope};
 use margay_wire::handles::Mint;
@@ -21,6 +21,13 @@ use crate::{forward, report, thread};
 const MAX_REMEMBERED: usize = 4096;
 /// A buffer that grew past this for one long message is given back.
 const KEPT_CAPACITY: usize = 1 << 20;
+
+/// The calls that the client can do without, on a host that is too old to know them.
+const DISPENSABLE: [Call; 3] = [
+    calls::margayCountManaged,
+    calls::margayLoadShelvedModule,
+    calls::margayLoadShelvedLibrary,
+];
 
 /// Changes whenever something ends on which an earlier success may have rested.
 static EPOCH: AtomicU64 = AtomicU64::new(0);
@@ -233,13 +240,13 @@ fn heed(session: &Session, call: Call, reply: ReplyHeader, site: Site, context: 
     if reply.status.is_fault() || reply.has(ReplyHeader::STICKY) {
         session.update_hazards(|registry| registry.failed.insert(context));
     }
-    if reply.has(ReplyHeader::UNKNOWN_CALL) && call != margay_wire::calls::margayCountManaged {
+    if reply.has(ReplyHeader::UNKNOWN_CALL) && !DISPENSABLE.contains(&call) {
         report::refuse(
             call.name,
             "the host's Margay is older than the guest's; upgrade it",
         );
     }
-    if reply.has(ReplyHeader::OUTPUT) && call != margay_wire::calls::margayReadOutput {
+    if reply.has(ReplyHeader::OUTPUT) && call != calls::margayReadOutput {
         let mut output = Output::default();
         // If this fails the worker is gone, which has been reported.
         let _ = thread::at_site(site, || forward::margayReadOutput(&mut output));

@@ -22,6 +22,8 @@ pub struct Terms {
     pub clears_memory: bool,
     /// The file in which the CPU devices keep their books.
     pub books: Option<Arc<OwnedFd>>,
+    /// The file in which the workers of one credential's remote clients keep large images.
+    pub shelf: Option<Arc<OwnedFd>>,
 }
 
 impl Terms {
@@ -31,7 +33,9 @@ impl Terms {
         message.put(self.slot);
         message.put_list(&self.gpus);
         message.put_flag(self.clears_memory);
+        message.put_flag(self.shelf.is_some());
         let mut files = vec![self.ledger.as_fd()];
+        files.extend(self.shelf.as_ref().map(AsFd::as_fd));
         files.extend(self.books.as_ref().map(AsFd::as_fd));
         supervision.send(&message, &files)
     }
@@ -48,6 +52,9 @@ impl Terms {
             slot: reader.get()?,
             gpus: reader.list()?,
             clears_memory: reader.flag()?,
+            shelf: (reader.flag()?.then(|| files.next()))
+                .flatten()
+                .map(Arc::new),
             books: files.next().map(Arc::new),
         };
         match terms.slot < MAX_CLIENTS && terms.gpus.len() <= MAX_GPUS {

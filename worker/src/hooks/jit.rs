@@ -169,11 +169,65 @@ fn whole_image(bytes: &[u8]) -> Result<Vec<u128>> {
         .ok_or(Status::INVALID_IMAGE)
 }
 
+/// The image that an earlier remote client left on the shelf.
+fn shelved(frame: &Frame<'_>, digest: &[u8]) -> Result<Vec<u8>> {
+    let digest = blake3::Hash::from_slice(digest).map_err(|_| Status::INVALID_VALUE)?;
+    let image = frame
+        .client
+        .shelf
+        .as_ref()
+        .and_then(|shelf| shelf.take(digest));
+    image.ok_or(Status::FILE_NOT_FOUND)
+}
+
+fn shelve(frame: &Frame<'_>, image: &[u8]) {
+    frame.client.shelf.iter().for_each(|shelf| shelf.put(image));
+}
+
 pub fn margayLoadModule(
     frame: &mut Frame<'_>,
     module: &mut Module,
     image: &[u8],
     _: usize,
+    options: &mut JitOptions,
+) -> Result {
+    load_module(frame, module, image, options).map(|()| shelve(frame, image))
+}
+
+pub fn margayLoadLibrary(
+    frame: &mut Frame<'_>,
+    library: &mut Library,
+    image: &[u8],
+    _: usize,
+    options: &mut JitOptions,
+) -> Result {
+    load_library(frame, library, image, options).map(|()| shelve(frame, image))
+}
+
+pub fn margayLoadShelvedModule(
+    frame: &mut Frame<'_>,
+    module: &mut Module,
+    digest: &[u8],
+    _: usize,
+    options: &mut JitOptions,
+) -> Result {
+    load_module(frame, module, &shelved(frame, digest)?, options)
+}
+
+pub fn margayLoadShelvedLibrary(
+    frame: &mut Frame<'_>,
+    library: &mut Library,
+    digest: &[u8],
+    _: usize,
+    options: &mut JitOptions,
+) -> Result {
+    load_library(frame, library, &shelved(frame, digest)?, options)
+}
+
+fn load_module(
+    frame: &Frame<'_>,
+    module: &mut Module,
+    image: &[u8],
     options: &mut JitOptions,
 ) -> Result {
     let image = whole_image(image)?;
@@ -190,11 +244,10 @@ pub fn margayLoadModule(
     Options::apply(options, load).map(drop)
 }
 
-pub fn margayLoadLibrary(
-    frame: &mut Frame<'_>,
+fn load_library(
+    frame: &Frame<'_>,
     library: &mut Library,
     image: &[u8],
-    _: usize,
     options: &mut JitOptions,
 ) -> Result {
     let image = whole_image(image)?;

@@ -9,7 +9,9 @@ mod loans;
 mod pump;
 mod replicas;
 mod ring;
+mod shelf;
 
 pub use carrier::{Carrier, Way};
 pub use loans::Loans;
 pub use replicas::Replicas;
+pub use shelf::Shelf;

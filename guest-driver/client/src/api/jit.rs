@@ -11,7 +11,7 @@ use margay_abi::image::{self, Format};
 use margay_abi::*;
 use margay_wire::messages::{Bytes, JitOptions};
 
-use super::{given, require};
+use super::{given, images, require};
 use crate::forward;
 use crate::report::refuse;
 use crate::session::session;
@@ -120,9 +120,10 @@ fn read_file(path: Option<&CStr>) -> Result<Vec<u8>> {
 
 pub fn cuModuleLoad(module: Out<'_, Module>, path: Option<&CStr>) -> Result {
     module.require()?;
-    let (image, mut loaded) = (read_file(path)?, Module::NULL);
-    forward::margayLoadModule(&mut loaded, &image, image.len(), &mut JitOptions::default())?;
-    module.set(loaded)
+    module.set(images::load_module(
+        &read_file(path)?,
+        &mut JitOptions::default(),
+    )?)
 }
 
 pub unsafe fn cuModuleLoadDataEx(
@@ -138,7 +139,7 @@ pub unsafe fn cuModuleLoadDataEx(
     unsafe {
         let image = image::at(image)?;
         Options::new(options, values)?
-            .apply(|options| forward::margayLoadModule(&mut loaded, image, image.len(), options))?;
+            .apply(|options| images::load_module(image, options).map(|module| loaded = module))?;
     }
     module.set(loaded)
 }

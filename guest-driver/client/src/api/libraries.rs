@@ -88,9 +88,8 @@ fn everywhere<H: Handle>(
 pub(super) fn load(image: &[u8], options: &mut JitOptions) -> Result<Library> {
     let asked = options.clone();
     everywhere(session()?, None, || {
-        let mut loaded = Library::NULL;
         options.clone_from(&asked);
-        forward::margayLoadLibrary(&mut loaded, image, image.len(), options).map(|()| loaded)
+        super::images::load_library(image, options)
     })
 }
 

@@ -21,6 +21,7 @@ mod copies;
 mod devices;
 mod graphs;
 mod host_memory;
+mod images;
 mod jit;
 mod launches;
 mod libraries;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use margay_abi::*;
 use margay_fabric::{Keys, Loan, Proxy, survey};
-use margay_tests::Result;
+use margay_tests::{Job, Place, Program, Result, Runner};
 use margay_wire::calls;
 use margay_wire::codec::{Message, Reader};
 use margay_wire::messages::Machine;
@@ -52,6 +52,27 @@ pub fn one_copy_is_striped_over_every_lane() -> Result<()> {
         .each_ref()
         .map(|count| count.load(Ordering::Relaxed));
     assert!(frames < 64 << 10 && lanes.iter().all(|&len| len > super::LEN / 4));
+    Ok(())
+}
+
+pub fn a_large_image_crosses_once_for_all_clients() -> Result<()> {
+    let (node, carried) = (node(&[])?, Arc::new(AtomicUsize::new(0)));
+    let count = Arc::clone(&carried);
+    let proxy = Proxy::tapped(node.address(), Duration::ZERO, move |_, piece| {
+        count.fetch_add(piece.len(), Ordering::Relaxed);
+    });
+    let proxy = proxy.unwrap();
+    let runner = Runner::with_gpus(Place::Margay, vec![format!("tcp://{}/0", proxy.address())])?;
+    let runner = runner.options([format!("--keys={}", node.keys().display())]);
+    let program = Program::new("driver/margay/large_images.cpp").build()?;
+    for (case, mebibytes) in [("one", 1), ("one", 0), ("another", 1), ("one", 0)] {
+        runner.run(&Job::new(&program).args([case]))?.passed()?;
+        assert_eq!(
+            carried.swap(0, Ordering::Relaxed) >> 20,
+            mebibytes,
+            "{case}"
+        );
+    }
     Ok(())
 }
 
