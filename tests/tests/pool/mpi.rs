@@ -1,14 +1,26 @@
 //! NVIDIA's simpleMPI across two guests, each of which uses the other's GPU through the pool.
 
 use std::fs;
+use std::process::Command;
 use std::time::Duration;
 
 use margay_tests::soft_roce::{NODE, Pair};
 use margay_tests::{Compiler, Job, etcd, samples};
 
-use crate::node::assert_has;
+use crate::node::{assert_has, passed};
 
 const OTHER: &str = "192.0.2.2";
+/// MPI's own messages go over TCP.
+const UCX: &str = "UCX_TLS=tcp,self UCX_NET_DEVICES=eth0";
+/// There Debian 12's MPICH hangs if one rank finalizes while another is still in an earlier call,
+/// with or without Margay. Through MPI's profiling interface, this lets all leave those first.
+const FINALIZE_TOGETHER: &str = "#include <mpi.h>
+#include <unistd.h>
+int MPI_Finalize(void) {
+    PMPI_Barrier(MPI_COMM_WORLD);
+    sleep(10);
+    return PMPI_Finalize();
+}";
 /// Only a hang should reach this.
 const PATIENCE: Duration = Duration::from_secs(900);
 
@@ -19,6 +31,10 @@ fn simple_mpi_runs_across_two_guests_over_tcp_and_soft_roce() {
     let program = sample.build(Compiler::Margay).unwrap().join(sample.name);
     let pair = Pair::boot(1).unwrap();
     let (folder, keys) = (pair.folder(), pair.folder().join("keys"));
+    fs::write(folder.join("finalize.c"), FINALIZE_TOGETHER).unwrap();
+    let mut compile = Command::new("mpicc.mpich");
+    compile.args(["-shared", "-fPIC", "finalize.c", "-o", "finalize.so"]);
+    passed(compile.current_dir(folder).output().unwrap());
     let flags = etcd::make_keys(&keys, NODE, 2379).unwrap().join(" ");
     let config = format!("[node]\nkeys = \"keys\"\n[pool]\netcd = \"{NODE}\"\nlease = 600\n");
     fs::write(folder.join("pool.toml"), config).unwrap();
@@ -46,11 +62,13 @@ fn simple_mpi_runs_across_two_guests_over_tcp_and_soft_roce() {
         };
         let rank = |node| {
             let program = program.display();
-            format!("-n 1 margay run --config=pool.toml --gpu=pool:1,node={node}{only} {program}")
+            format!(
+                "-n 1 margay run --config=pool.toml --gpu=pool:1,node={node}{only} env LD_PRELOAD=./finalize.so {program}"
+            )
         };
         // The guests have no ssh, so mpiexec prints what to start on each.
         let launch = format!(
-            "UCX_TLS=tcp,self UCX_NET_DEVICES=eth0 setsid sh -c 'mpiexec.mpich -launcher manual \
+            "{UCX} setsid sh -c 'mpiexec.mpich -launcher manual \
              -localhost {NODE} -hosts {NODE},{OTHER} -genv MARGAY_NODE /none {} : {}; echo status $?' >{transport}.out 2>&1 &
              until grep -qs HYDRA_LAUNCH_END {transport}.out; do sleep 1; done",
             rank(OTHER),
