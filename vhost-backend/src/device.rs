@@ -22,7 +22,7 @@ use crate::host::Host;
 use crate::memory::Backing;
 use crate::reactor::{Mailbox, News, Source};
 use crate::request::{self, Answer};
-use crate::ring::{self, Ring, RingError, Taken};
+use crate::ring::{self, Progress, Ring, RingError, Taken};
 use crate::session::{Epoch, Session};
 
 pub const UNSHARED_RAM: &str = "the guest's RAM is not shared with the backend: give QEMU \
@@ -55,6 +55,8 @@ pub struct Device {
     backing: Backing,
     /// Empty until the library first shows them to us.
     vrings: Arc<[VringMutex]>,
+    /// Where each was left.
+    progress: [Progress; VQ_COUNT],
     session: Session,
     instance: u64,
     owes_heartbeat: bool,
@@ -77,6 +79,7 @@ impl Device {
             memory,
             backing: Backing::default(),
             vrings: Arc::default(),
+            progress: Default::default(),
             session: Session::new(mailbox, pin_limit),
             instance: u64::from_ne_bytes(instance) | 1,
             owes_heartbeat: true,
@@ -113,11 +116,14 @@ impl Device {
             return;
         }
         let (memory, vrings) = (self.memory.memory(), self.vrings.clone());
-        let [requests, doorbells, events] =
+        let rings @ [requests, doorbells, events] =
             [virtio::VQ_REQUEST, virtio::VQ_DOORBELL, virtio::VQ_EVENT].map(|index| Ring {
                 vring: &vrings[index],
                 memory: &memory,
             });
+        for (ring, left) in rings.into_iter().zip(self.progress) {
+            ring.rewind_if_fresh(left);
+        }
         // Requests before events, so that a new epoch is known when its first buffer is seen.
         let outcomes = [
             self.drain(doorbells, Self::on_doorbell),
@@ -125,6 +131,7 @@ impl Device {
             self.send_events(events),
             self.send_replies(requests),
         ];
+        self.progress = rings.map(Ring::progress);
         for error in outcomes.into_iter().filter_map(Result::err) {
             self.session.complaints.make(error);
         }

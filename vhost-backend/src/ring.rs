@@ -34,7 +34,31 @@ pub struct Ring<'a> {
     pub memory: &'a GuestMemoryMmap,
 }
 
+/// How many chains have been taken from a virtqueue, and how many given back.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    taken: u16,
+    returned: u16,
+}
+
 impl Ring<'_> {
+    pub fn progress(self) -> Progress {
+        let state = self.vring.get_ref();
+        Progress {
+            taken: state.get_queue().next_avail(),
+            returned: state.get_queue().next_used(),
+        }
+    }
+
+    /// cloud-hypervisor starts a fresh virtqueue after the chains that the driver has already put
+    /// in it. This goes back for them, unless the virtqueue is just where we `left` it.
+    pub fn rewind_if_fresh(self, left: Progress) {
+        let now = self.progress();
+        if now != left && now.returned == 0 {
+            self.vring.get_mut().get_queue_mut().set_next_avail(0);
+        }
+    }
+
     /// The next chain. If there is none, the guest will kick when it adds one; until then it
     /// need not.
     pub fn take(self) -> Result<Option<Taken>, RingError> {

@@ -20,4 +20,4 @@ pub use error::Error;
 pub use guest::{Guest, Streams};
 pub use image::Image;
 pub use job::Job;
-pub use qemu::Machine;
+pub use qemu::{KERNEL_ARGUMENTS, Machine};

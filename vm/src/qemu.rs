@@ -24,7 +24,7 @@ use crate::{Accel, Error, Image};
 
 /// A crash ends QEMU. The rest skips work that a guest with one user and one job has no use for,
 /// and keeps the clock cheap to read when the host is busy.
-const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 oops=panic mitigations=off \
+pub const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 oops=panic mitigations=off \
     cryptomgr.notests no_timer_check tsc=reliable rcupdate.rcu_expedited=1 init_on_alloc=0 \
     rodata=off noreplace-smp";
 

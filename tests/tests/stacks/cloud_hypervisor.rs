@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::Duration;
 
-use margay_tests::{Dist, Error, OnFile, Result, Trial};
-use margay_vm::{Accel, Image};
+use margay_tests::{Dist, Error, OnFile, Result, Trial, quote};
+use margay_vm::{Accel, Image, KERNEL_ARGUMENTS};
 
-use crate::inner::{self, Inner, KERNEL_ARGUMENTS};
+use crate::inner::{self, Inner};
 use crate::lab::{Lab, spell};
 use crate::{qemu, slow};
 
@@ -53,9 +53,10 @@ fn boot<'a>(lab: &'a Lab, cpus: u32, options: &str) -> Result<Inner<'a>> {
     let (program, api) = (spell(program()?), lab.special("api"));
     let command = format!(
         "{program} --api-socket {api} --cpus boot={cpus} --serial tty --console off --kernel kernel \
-         --initramfs initramfs --cmdline 'console=ttyS0 {KERNEL_ARGUMENTS}' {options}"
+         --initramfs initramfs --cmdline '{KERNEL_ARGUMENTS}' {options}"
     );
-    Inner::boot(lab, &command)
+    // It takes input only from a terminal.
+    Inner::boot(lab, &format!("script -qfc {} /dev/null", quote(&command)))
 }
 
 fn ask(lab: &Lab, action: &str) -> Result<()> {

@@ -240,7 +240,7 @@ fn in_a_guest() -> Result<()> {
           margay doctor", "FAULT device", "margay attach"),
         ("busybox rmmod margay; echo $pci >$bus/bind; margay doctor --guest", "FAULT module", "dkms autoinstall"),
         ("echo updates/margay.ko: >/run/usr/lib/modules/$(uname -r)/modules.dep
-          mount -t overlay -o lowerdir=/run/usr:/usr usr /usr; margay doctor --guest", "FAULT module", "run `modprobe margay`"),
+          mount -t overlay -o nosuid,lowerdir=/run/usr:/usr usr /usr; margay doctor --guest", "FAULT module", "run `modprobe margay`"),
         ("echo 1 >/sys/module/module/parameters/sig_enforce; margay doctor --guest", "FAULT module", "mokutil --import"),
     ])?;
 

@@ -10,8 +10,6 @@ use margay_tests::{Compiler, Dist, Ending, Error, Outcome, Program, Result, quot
 
 use crate::lab::{Lab, assert_has, spell};
 
-pub const KERNEL_ARGUMENTS: &str =
-    "quiet panic=-1 oops=panic mitigations=off cryptomgr.notests no_timer_check tsc=reliable";
 const SAMPLES: [&str; 4] = ["deviceQuery", "vectorAdd", "vectorAddDrv", "simpleZeroCopy"];
 const PROGRAMS: [&str; 2] = ["guest/client.c", "guest/huge_pages.c"];
 

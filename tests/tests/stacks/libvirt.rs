@@ -1,8 +1,9 @@
 //! libvirt's QEMU driver, embedded in `virsh`, so that no daemon runs and no domain is left.
 
 use margay_tests::{Result, Trial};
+use margay_vm::KERNEL_ARGUMENTS;
 
-use crate::inner::{self, Inner, KERNEL_ARGUMENTS};
+use crate::inner::{self, Inner};
 use crate::lab::{Lab, installed};
 use crate::slow;
 
@@ -37,7 +38,7 @@ fn define(edit: impl Fn(String) -> String) -> Result<(Domain, String)> {
     let folder = lab.folder().display();
     let boot = format!(
         "<kernel>{folder}/kernel</kernel><initrd>{folder}/initramfs</initrd>
-         <cmdline>console=ttyS0 {KERNEL_ARGUMENTS}</cmdline></os>"
+         <cmdline>{KERNEL_ARGUMENTS}</cmdline></os>"
     );
     let serial = format!("<serial type='pipe'><source path='{folder}/serial'/></serial>");
     let text = (lab.config(FILE, &socket)?)

@@ -1,8 +1,9 @@
 //! Both of Debian's QEMUs, with what `margay attach` prints and with the files of `qemu-configs`.
 
 use margay_tests::{Result, Trial, quote, trial};
+use margay_vm::KERNEL_ARGUMENTS;
 
-use crate::inner::{self, Inner, KERNEL_ARGUMENTS};
+use crate::inner::{self, Inner};
 use crate::lab::{Lab, assert_has, qemu_10, spell};
 use crate::slow;
 
@@ -96,7 +97,7 @@ impl Qemu {
         let command = format!(
             "{program} {machine} -accel {accel} -cpu max -smp 1,maxcpus=2 -nodefaults -display none \
              -no-reboot -serial stdio -monitor pipe:{monitor} -kernel kernel -initrd initramfs \
-             -append 'console=ttyS0 {KERNEL_ARGUMENTS}' {options}"
+             -append '{KERNEL_ARGUMENTS}' {options}"
         );
         Inner::boot(lab, &command)
     }

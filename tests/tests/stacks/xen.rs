@@ -2,13 +2,13 @@
 
 use margay_tests::soft_roce::copy_modules;
 use margay_tests::{Dist, Result, Trial, cache};
+use margay_vm::KERNEL_ARGUMENTS;
 
 use crate::inner::{self, Inner};
 use crate::lab::{Lab, assert_has, installed, spell};
 use crate::slow;
 
 const DOM0_MODULES: &str = "xen-evtchn xen-gntdev xen-privcmd xenfs xen-netback";
-const KERNEL_ARGUMENTS: &str = "console=hvc0 quiet panic=-1 mitigations=off cryptomgr.notests";
 /// What Xen's tools run for the guest's network interface.
 const VIF_SCRIPT: &str = r#"#!/bin/sh
 [ "$1" = online ] || exit 0
@@ -33,7 +33,8 @@ fn dom0() -> Result<Lab> {
     let folder = files.folder().display();
     let arguments = [
         ["-m", "3G"],
-        ["-accel", "tcg"],
+        // With the SMAP that QEMU emulates, a paravirtual kernel faults as it starts.
+        ["-cpu", "Nehalem"],
         ["-kernel", &format!("{folder}/xen")],
         [
             "-append",
@@ -41,7 +42,9 @@ fn dom0() -> Result<Lab> {
         ],
         [
             "-initrd",
-            &format!("{folder}/kernel {KERNEL_ARGUMENTS} margay_agent={agent},{folder}/initramfs"),
+            &format!(
+                "{folder}/kernel {KERNEL_ARGUMENTS} console=hvc0 margay_agent={agent},{folder}/initramfs"
+            ),
         ],
     ];
     let lab = Lab::guest(
@@ -56,7 +59,7 @@ fn dom0() -> Result<Lab> {
     lab.sh(&format!(
         "{load}; chmod +x vif
          mount -t xenfs xenfs /proc/xen
-         mount -t overlay -o lowerdir={xen}/usr:/usr xen /usr
+         mount -t overlay -o nosuid,lowerdir={xen}/usr:/usr xen /usr
          mount -t tmpfs var /var; ln -s /run /var/run
          mkdir -p /var/lib/xen /var/lib/xenstored /var/log/xen /var/lock /run/xen /run/xenstored
          cd /usr/lib/xen-4.17/bin; exec </dev/null
@@ -80,7 +83,7 @@ fn samples() -> Result<()> {
     let folder = lab.folder().display();
     let domain = format!(
         "name = 'guest'\ntype = 'pv'\nmemory = 768\nvif = ['script={folder}/vif']
-         kernel = '{folder}/kernel'\nramdisk = '{folder}/initramfs'\nextra = '{KERNEL_ARGUMENTS}'\n"
+         kernel = '{folder}/kernel'\nramdisk = '{folder}/initramfs'\nextra = '{KERNEL_ARGUMENTS} console=hvc0'\n"
     );
     lab.write("guest.cfg", &domain)?;
     lab.sh("/usr/lib/xen-4.17/bin/xl create -e guest.cfg")?;

@@ -41,6 +41,21 @@ fn a_pause_leaves_memory_alone_and_loses_nothing() {
 }
 
 #[test]
+fn a_vmm_that_skips_the_first_buffers_loses_none() {
+    let rig = Rig::new();
+    let mut vmm = Vmm::connect(&rig.socket);
+    vmm.share_memory();
+    vmm.skips_offered = true;
+    // Each boot starts the request queue at the index at which the last one left it.
+    for epoch in 1..4 {
+        vmm.boot(epoch, VERSION);
+        vmm.stop();
+    }
+    vmm.boot(4, VERSION);
+    assert_eq!(vmm.open(1, b"").status, status::OK);
+}
+
+#[test]
 fn a_worker_that_will_not_pause_is_dead_before_the_vm_stops() {
     let rig = Rig::new();
     let mut vmm = rig.boot_with_client();

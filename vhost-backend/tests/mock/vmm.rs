@@ -57,6 +57,8 @@ pub struct Vmm {
     pub frontend: Frontend,
     pub memory: GuestMemoryMmap,
     pub epoch: u64,
+    /// Whether it starts fresh queues at their available index, as cloud-hypervisor does.
+    pub skips_offered: bool,
     queues: [Queue; VQ_COUNT],
 }
 
@@ -87,6 +89,7 @@ impl Vmm {
             frontend,
             memory,
             epoch: 1,
+            skips_offered: false,
             queues: fresh_queues(),
         }
     }
@@ -111,6 +114,9 @@ impl Vmm {
             &[],
         );
         self.listen();
+        for queue in self.queues.iter_mut().filter(|_| self.skips_offered) {
+            queue.resume_at = queue.offered;
+        }
         self.start().unwrap();
         assert_eq!(self.response().status, status::OK);
     }
