@@ -80,7 +80,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let mut signals = signals::catch(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP])?;
     let config = args.local.load()?;
     let settings = config.node.clone();
-    let join = args.pool.prepare(&config, args.remote.keys.as_deref())?;
+    let candidate = args.pool.prepare(&config, args.remote.keys.as_deref())?;
     let node = Node::start(Installation::current()?, config)?;
     if args.check {
         return Ok(ExitCode::SUCCESS);
@@ -98,7 +98,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         );
     }
     let bound = args.remote.start(&node, &settings)?;
-    let _member = join(&node, service.socket().to_owned(), bound)?;
+    let member = candidate.map(|it| it.join(&node, service.socket(), bound));
+    let _member = member.transpose()?;
     systemd::report_ready();
     loop {
         let mut signal = [0];

@@ -1,11 +1,11 @@
 //! The pool, as the commands reach it.
 
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use margay_fabric::keys::Role;
-use margay_node::{Config, Node};
+use margay_node::{Config, Node, PoolSettings};
 use margay_pool::{Address, Member, Pool};
 
 /// What to say when a command needs a pool, and has none.
@@ -62,13 +62,8 @@ pub struct MemberArgs {
 }
 
 impl MemberArgs {
-    /// Checks the pool's settings, and returns what publishes the node once it listens.
-    pub fn prepare(
-        &self,
-        config: &Config,
-        keys: Option<&Path>,
-    ) -> Result<impl FnOnce(&Node, PathBuf, Option<SocketAddr>) -> Result<Option<Member>> + use<>>
-    {
+    /// Checks the pool's settings, if there is a pool.
+    pub fn prepare(&self, config: &Config, keys: Option<&Path>) -> Result<Option<Candidate>> {
         let pool = open_as(Role::Node, config, keys)?;
         ensure!(
             pool.is_some() || (self.name.is_none() && self.advertise.is_none()),
@@ -77,15 +72,22 @@ impl MemberArgs {
         let mut settings = config.pool.clone();
         settings.node = self.name.clone().or(settings.node);
         settings.advertise = self.advertise.clone().or(settings.advertise);
-        let join = move |node: &Node, socket, bound| {
-            let Some(pool) = pool else {
-                return Ok(None);
-            };
-            let membership = node.membership().context("the node is another process")?;
-            let address = Address::new(&settings, socket, bound)?;
-            let joined = |name: &str| eprintln!("margay: the node is in the pool as {name}");
-            Ok(Some(pool.join(membership, address, joined)?))
-        };
-        Ok(join)
+        Ok(pool.map(|pool| Candidate { pool, settings }))
+    }
+}
+
+/// A node that is to join a pool once it listens.
+pub struct Candidate {
+    pool: Pool,
+    settings: PoolSettings,
+}
+
+impl Candidate {
+    /// Publishes the node, which serves its host at `socket` and others at `bound`.
+    pub fn join(self, node: &Node, socket: &Path, bound: Option<SocketAddr>) -> Result<Member> {
+        let membership = node.membership().context("the node is another process")?;
+        let address = Address::new(&self.settings, socket.to_owned(), bound)?;
+        let joined = |name: &str| eprintln!("margay: the node is in the pool as {name}");
+        Ok(self.pool.join(membership, address, joined)?)
     }
 }
