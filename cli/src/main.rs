@@ -10,6 +10,7 @@ mod cc;
 mod clients;
 mod connect;
 mod doctor;
+mod far;
 mod keys;
 mod listen;
 mod logger;
@@ -92,6 +93,8 @@ enum Command {
     Worker(worker::Args),
     #[command(hide = true)]
     Relay(relay::Args),
+    #[command(hide = true)]
+    Steward(far::StewardArgs),
 }
 
 fn main() -> ExitCode {
@@ -113,6 +116,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Slurm(command) => slurm::run(command),
         Command::Keys(args) => keys::run(&args),
         Command::Relay(args) => relay::run(args),
+        Command::Steward(args) => far::steward(args),
         Command::Operate(command) => operate::run(command),
         Command::Monitor(args) => node::monitor(&args),
         Command::Attach(args) => attach::run(&args),

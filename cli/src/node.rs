@@ -34,7 +34,7 @@ pub struct Args {
 
 #[derive(Clone, Debug, clap::Args)]
 struct LocalArgs {
-    /// A GPU to lend: auto, cpu, nvidia:INDEX, nvidia:GPU-UUID or driver:PATH, then any of
+    /// A GPU to lend: auto, none, cpu, nvidia:INDEX, nvidia:GPU-UUID or driver:PATH, then any of
     /// ,memory=SIZE and ,weight=N, which hold for each tenant [default: auto]
     #[arg(long = "gpu", value_name = "SPEC")]
     gpus: Vec<GpuOption>,
@@ -45,6 +45,12 @@ struct LocalArgs {
     /// The most host memory that a tenant may pin
     #[arg(long, value_name = "SIZE")]
     pin_limit: Option<Size>,
+    /// Lend this much host memory, as far memory, to clients on other hosts
+    #[arg(long, value_name = "SIZE")]
+    lend_memory: Option<Size>,
+    /// The most far memory that a tenant may hold here
+    #[arg(long, value_name = "SIZE")]
+    far_limit: Option<Size>,
     /// The most processes of a tenant's that may use the GPUs at once [default: 1024]
     #[arg(long, value_name = "N")]
     client_limit: Option<ClientCount>,
@@ -69,6 +75,8 @@ impl LocalArgs {
             .or_else(socket_from_environment)
             .or(node.socket.take());
         node.metrics = self.metrics.or(node.metrics);
+        node.lend_memory = self.lend_memory.or(node.lend_memory);
+        defaults.far = self.far_limit.or(defaults.far);
         defaults.pinned = self.pin_limit.or(defaults.pinned);
         defaults.clients = self.client_limit.or(defaults.clients);
         Ok(config)

@@ -124,7 +124,7 @@ impl NodeArgs {
 fn check_driver(node: &Node, spec: &GpuSpec) -> Result<()> {
     let driver = node.driver();
     let fits = match spec {
-        GpuSpec::Auto => true,
+        GpuSpec::Auto | GpuSpec::None => true,
         GpuSpec::Nvidia(_) => driver.is_relative(),
         GpuSpec::Cpu => driver.ends_with("cpu/libcuda.so.1"),
         GpuSpec::Driver(path) => driver == std::path::absolute(path)?,

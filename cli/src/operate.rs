@@ -267,7 +267,7 @@ fn drain(node: &Operator, evict_after: Option<Duration>) -> Result<()> {
         eprintln!("margay: waiting for {}", tables::count(left, "client"));
     }
     wait(node, evict_after, |survey| {
-        survey.client_count() == 0 || !survey.draining
+        (survey.client_count() == 0 && survey.far.is_empty()) || !survey.draining
     })?;
     match node.survey()? {
         Survey {
@@ -275,6 +275,11 @@ fn drain(node: &Operator, evict_after: Option<Duration>) -> Result<()> {
         } => bail!("the drain was undone"),
         survey if survey.client_count() > 0 => evict(node, Target::All)?,
         _ => {}
+    }
+    if !node.survey()?.far.is_empty() {
+        bail!(
+            "programs still hold far memory here: wait for them, or stop the node to take it back"
+        );
     }
     Ok(writeln!(
         io::stdout(),

@@ -11,6 +11,7 @@ use margay_hub::{Placement, Source};
 use margay_node::{Applicant, GpuOption, Installation, Node, Origin, Share, inert, is_name};
 use margay_pool::{Claim, Claimant, Pool, Request, Route};
 
+use crate::far::FarArgs;
 use crate::node_args::NodeArgs;
 use crate::pool;
 
@@ -65,11 +66,24 @@ pub struct PlacementArgs {
     /// What other processes are known by too, if remote nodes are to take them for one tenant.
     #[arg(skip)]
     pub tenant: Option<TenantId>,
+    #[command(flatten)]
+    far: FarArgs,
 }
 
 impl PlacementArgs {
     /// Finds each GPU, and checks that its node will lend it.
     pub fn open(&self, origin: Origin) -> Result<Placement> {
+        let mut placement = self.find_gpus(origin)?;
+        (self.far).add_to(
+            &mut placement,
+            self.keys.as_deref(),
+            &self.node.config,
+            self.tenant,
+        )?;
+        Ok(placement)
+    }
+
+    fn find_gpus(&self, origin: Origin) -> Result<Placement> {
         if let [Wanted::Pool(request)] = &self.gpus[..] {
             return self.open_pooled(request, origin);
         }

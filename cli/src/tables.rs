@@ -140,7 +140,14 @@ pub fn ps(survey: &Survey) -> String {
         ],
         clients,
     );
-    [gpus(survey), tenants, clients].join("\n")
+    let mut tables = vec![gpus(survey), tenants, clients];
+    if survey.far_capacity > 0 || !survey.far.is_empty() {
+        let row = |(name, &bytes): (&String, &u64)| {
+            [name.clone(), part(bytes, Some(survey.far_capacity))]
+        };
+        tables.push(table(["TENANT", ">FAR MEMORY"], survey.far.iter().map(row)));
+    }
+    tables.join("\n")
 }
 
 /// The GPUs, and each tenant's rates between two surveys, busiest first.

@@ -98,6 +98,11 @@ impl Control {
         Ok(Mover::new(ours))
     }
 
+    /// Hands over one end of the socket between a worker and the ferry that reaches other nodes for it.
+    pub fn open_ferry(&self, end: &Socket) -> Result<(), Error> {
+        self.ask(code::OPEN_FERRY, &[end.as_fd()], |_| {}).map(drop)
+    }
+
     /// Returns once the worker has stopped starting commands, and its devices are idle.
     pub fn quiesce(&self) -> Result<(), Error> {
         self.ask(code::QUIESCE, &[], |_| {}).map(drop)

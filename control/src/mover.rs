@@ -29,6 +29,13 @@ pub struct Bounce {
 pub struct BadBounce;
 
 impl Bounce {
+    /// The shape of the rings that a worker shares with its ferry.
+    pub const FERRY: Self = Self {
+        chunk_len: margay_wire::far::CHUNK_LEN,
+        depth: 4,
+        rings: 16,
+    };
+
     /// Checks a shape.
     pub fn new(chunk_len: usize, depth: usize, rings: usize) -> Result<Self, BadBounce> {
         let is_valid = (1..=16 << 20).contains(&chunk_len)
@@ -96,10 +103,15 @@ pub struct Move {
     pub to_client: u32,
 }
 
+impl Move {
+    /// A bit that a ferry sets in `to_client` of a move that it has given up.
+    pub const FAILED: u32 = 1 << 31;
+}
+
 /// Either end of the socket between a worker and its gateway.
 ///
 /// The worker sends each [`Move`], and the gateway sends it back once its bytes have landed, in any
-/// order. A move cannot fail alone: the client then ends.
+/// order. A gateway's move cannot fail alone: the client then ends.
 #[derive(Debug)]
 pub struct Mover(Socket);
 

@@ -28,6 +28,7 @@ pub(crate) mod code {
     pub const QUIESCE: u32 = 7;
     pub const RESUME: u32 = 8;
     pub const OPEN_MOVER: u32 = 9;
+    pub const OPEN_FERRY: u32 = 10;
 }
 
 /// What a worker is asked. [`Control`](crate::Control)'s methods say what each means.
@@ -58,6 +59,7 @@ pub enum Request {
         file: OwnedFd,
         mover: Mover,
     },
+    OpenFerry(Socket),
 }
 
 /// What a worker returns for a request that it carried out.
@@ -112,6 +114,7 @@ impl Incoming {
                 mover: Mover::new(fd()?.into()),
                 file: fd()?,
             },
+            code::OPEN_FERRY => Request::OpenFerry(fd()?.into()),
             _ => return Err(Malformed::Impossible("request").into()),
         };
         reader.finish()?;

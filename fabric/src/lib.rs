@@ -7,6 +7,7 @@
 //! To its client a relay is a worker, and to its worker a gateway is a client.
 
 mod dial;
+mod far;
 mod frame;
 mod gateway;
 mod hold;
@@ -23,6 +24,7 @@ pub mod regions;
 mod relay;
 mod setup;
 mod spec;
+mod steward;
 #[cfg(test)]
 mod tests;
 mod tuning;
@@ -37,4 +39,5 @@ pub use proxy::Proxy;
 pub use relay::{RelayOptions, serve as serve_relay};
 pub use setup::Setup;
 pub use spec::{BadRemote, DEFAULT_PORT, Loan, NodeAddress, RemoteSpec, Transport};
+pub use steward::{Directory, Lender, StewardOptions, serve as serve_steward};
 pub use tuning::{BadTuning, Tuning};

@@ -14,6 +14,8 @@ use margay_wire::codec::Message;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
 
+use crate::far::Host;
+use crate::far::ferry::Berth;
 use crate::gateway::{self, Exports};
 use crate::keys::{Name, NodeKeys};
 use crate::link::{self, LinkError, TcpTerms};
@@ -80,6 +82,7 @@ pub fn listen(
 ) -> Result<SocketAddr, ListenError> {
     let server = Arc::new(Server {
         node,
+        far: Host::new(keys.clone(), is_encrypted),
         keys,
         tcp: TcpTerms::new(is_encrypted),
         strangers: Mutex::default(),
@@ -116,6 +119,7 @@ struct Server {
     node: Node,
     keys: NodeKeys,
     tcp: TcpTerms,
+    far: Arc<Host>,
     /// The connections that have yet to authenticate, by age.
     strangers: Mutex<BTreeMap<u64, TcpStream>>,
     groups: Mutex<HashMap<GroupKey, Weak<Group>>>,
@@ -168,10 +172,13 @@ impl Server {
     }
 
     fn serve(&self, mut setup: Setup, opening: &[u8]) -> Result<(), LinkError> {
-        let name = setup.client_name();
+        let (name, opening) = (setup.client_name(), Opening::parse(opening));
+        if let Ok(Opening::Visit(calling)) = &opening {
+            return self.far.receive(setup, name, calling);
+        }
         let name = name.ok_or("that credential is a node's: give a client's");
         let name = setup.or_refuse(name)?;
-        match setup.or_refuse(Opening::parse(opening))? {
+        match setup.or_refuse(opening)? {
             Opening::Survey => {
                 let applicant = self.applicant(&name, Transport::Tcp, setup.peer_addr());
                 let gpus = setup.or_refuse(self.node.offer(&applicant))?;
@@ -184,6 +191,8 @@ impl Server {
             Opening::Open(channel) => self.open(setup, &name, &channel),
             Opening::Join(token) => self.tcp.join(name, token, setup),
             Opening::Hold(petition) => crate::hold::serve(&self.node, setup, &name, petition),
+            Opening::Lease(terms) => self.far.lease(setup, (&self.node, name), &terms),
+            Opening::Visit(_) => unreachable!("a visit needs no client's credential"),
         }
     }
 
@@ -200,6 +209,11 @@ impl Server {
         let who = format!("{name} ({})", applicant.origin);
         let (group, worker, control) = setup.or_refuse(self.admit(applicant, name, channel))?;
         setup.send(&[])?;
+        let berth = Berth {
+            host: Arc::clone(&self.far),
+            client: name.clone(),
+            arrival: (setup.local_addr(), channel.transport),
+        };
         let (mut line, carrier) = link::accept(setup, channel, name, &self.tcp)?;
         log::info!(
             "worker {} serves {who}, with {}",
@@ -210,7 +224,7 @@ impl Server {
             (&mut line, carrier),
             (&worker, &control),
             channel.tuning.bounce(),
-            &group.exports,
+            (&group.exports, berth),
         );
         // A dying worker's sockets close before the node can say why it ended it.
         let mut death = [PollFd::new(&worker, PollFlags::IN)];

@@ -71,6 +71,21 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// Maps `len` bytes of zeros that neither a child process nor a core file gets.
+    pub fn lent(len: usize) -> io::Result<Self> {
+        let mapping = Self::reserve(len)?;
+        mapping.overlay(0, len, None)?;
+        let start = mapping.0.start.as_ptr().cast();
+        // SAFETY: the range is this mapping's own, and the advice changes none of its bytes.
+        unsafe {
+            madvise(start, len, Advice::LinuxDontFork)?;
+            madvise(start, len, Advice::LinuxDontDump)?;
+            // A hint, which a host without huge pages refuses.
+            let _ = madvise(start, len, Advice::LinuxHugepage);
+        }
+        Ok(mapping)
+    }
+
     /// Takes `len` addresses, with nothing behind them.
     pub fn reserve(len: usize) -> io::Result<Self> {
         // SAFETY: the kernel chooses addresses that are free.

@@ -7,8 +7,10 @@ use std::str::FromStr;
 use margay_abi::Uuid;
 use margay_node::Petition;
 use margay_wire::codec::{Malformed, Message, Reader, Writer};
+use margay_wire::far::Peer;
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use crate::keys::Name;
 use crate::{Loan, Transport, Tuning};
 
 /// The version of the link's protocol that this build's relay speaks.
@@ -67,6 +69,32 @@ pub struct Channel {
     pub tuning: Tuning,
 }
 
+/// On what terms a steward asks a node to hold far memory.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LeaseTerms {
+    /// What is to carry its bytes.
+    pub transport: Transport,
+    /// The same for all the clients that share `limit`.
+    pub tenant: TenantId,
+    /// The most bytes that they may hold, which can only lower the node's own limits.
+    pub limit: Option<u64>,
+}
+
+/// Who visits which store.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Calling {
+    /// The store.
+    pub token: Token,
+    /// What is to carry the bytes.
+    pub transport: Transport,
+    /// Whether the visitor wants TLS even of a node that would go without.
+    pub wants_encryption: bool,
+    /// The number by which the store's worker knows the visitor.
+    pub own: Peer,
+    /// The client that a node comes for.
+    pub client: Option<Name>,
+}
+
 /// Why a client has connected.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Opening {
@@ -78,6 +106,10 @@ pub enum Opening {
     Join(Token),
     /// To hold a claim of the pool's for as long as the connection lasts. The answer is a verdict.
     Hold(Petition),
+    /// To hold far memory while the connection lasts. The answer is its store's introduction.
+    Lease(LeaseTerms),
+    /// To read and write a store. The answer says whether the rest is encrypted.
+    Visit(Calling),
 }
 
 /// Why an opening cannot be served.
@@ -121,6 +153,20 @@ impl Opening {
                 message.put(3_u32);
                 message.put(token.0);
             }
+            Self::Lease(terms) => {
+                message.put(4_u32);
+                message.put_flag(terms.transport == Transport::Rdma);
+                message.put(terms.tenant.0);
+                message.put(terms.limit.unwrap_or(u64::MAX));
+            }
+            Self::Visit(calling) => {
+                message.put(5_u32);
+                message.put(calling.token.0);
+                message.put_flag(calling.transport == Transport::Rdma);
+                message.put_flag(calling.wants_encryption);
+                message.put(calling.own.number());
+                message.put_list(calling.client.as_ref().map_or("", Name::as_str).as_bytes());
+            }
             Self::Hold(petition) => {
                 message.put(16_u32);
                 message.put_list(serde_json::json!(petition).to_string().as_bytes());
@@ -160,6 +206,18 @@ impl Opening {
                 },
             }),
             3 => Self::Join(Token(reader.get()?)),
+            4 => Self::Lease(LeaseTerms {
+                transport: Transport::rdma_if(reader.flag()?),
+                tenant: Token(reader.get()?),
+                limit: Some(reader.get()?).filter(|&limit| limit != u64::MAX),
+            }),
+            5 => Self::Visit(Calling {
+                token: Token(reader.get()?),
+                transport: Transport::rdma_if(reader.flag()?),
+                wants_encryption: reader.flag()?,
+                own: Peer::new(reader.get()?)?,
+                client: reader.text()?.parse().ok(),
+            }),
             16 => Self::Hold(
                 serde_json::from_str(&reader.text()?)
                     .map_err(|_| Malformed::Impossible("petition"))?,

@@ -86,6 +86,11 @@ impl Setup {
         self.peer
     }
 
+    /// The socket underneath.
+    pub(crate) fn socket(&self) -> &TcpStream {
+        &self.socket
+    }
+
     /// The name in the other end's credential, if that is a client's.
     pub fn client_name(&self) -> Option<Name> {
         Name::of_client(self.tls.peer_certificates()?.first()?)

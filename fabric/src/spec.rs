@@ -19,6 +19,12 @@ pub enum Transport {
     Rdma,
 }
 
+impl Transport {
+    pub(crate) fn rdma_if(is_rdma: bool) -> Self {
+        if is_rdma { Self::Rdma } else { Self::Tcp }
+    }
+}
+
 impl fmt::Display for Transport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {

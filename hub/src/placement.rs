@@ -35,6 +35,7 @@ pub struct Placement {
     devices: Arc<[(usize, Uuid)]>,
     /// What gives the right to them for as long as it lasts.
     title: Option<Box<dyn Send + Sync>>,
+    steward: Option<Box<dyn Fn() -> RelayCommand + Send + Sync>>,
 }
 
 impl From<Node> for Placement {
@@ -43,6 +44,7 @@ impl From<Node> for Placement {
             devices: node.devices().iter().map(|&uuid| (0, uuid)).collect(),
             sources: vec![Source::Local(node)],
             title: None,
+            steward: None,
         }
     }
 }
@@ -57,6 +59,7 @@ impl Placement {
         Ok(Self {
             sources,
             devices,
+            steward: None,
             title: None,
         })
     }
@@ -68,15 +71,38 @@ impl Placement {
         self
     }
 
+    /// Whether it has GPUs on this host and on others, between which only a steward copies directly.
+    pub fn is_mixed(&self) -> bool {
+        let is_local = |source: &Source| matches!(source, Source::Local(_));
+        self.sources.len() > 1 && self.sources.iter().any(is_local)
+    }
+
+    /// Gives each client a steward, which takes the place of one node. The function is called once
+    /// for each admission of the tenant.
+    pub fn add_steward(
+        &mut self,
+        admit: impl Fn() -> RelayCommand + Send + Sync + 'static,
+    ) -> Result<(), PlacementError> {
+        if self.sources.len() >= MAX_SITES.into() {
+            return Err(PlacementError(self.sources.len() + 1));
+        }
+        self.steward = Some(Box::new(admit));
+        Ok(())
+    }
+
     /// Admits a group of clients that may share memory: one boot of a VM, or one `margay run`.
     /// It does not block.
     pub fn admit(&self) -> io::Result<Tenancy> {
         let admit = |source: &Source| match source {
             Source::Local(node) => node.admit_tenant().map(Starter::Worker),
-            Source::Remote(admit) => Ok(Starter::Relay(admit())),
+            Source::Remote(admit) => Ok(Starter::Relay(admit(), Distance::REMOTE)),
         };
+        // Last, so that a pause stops it only once the worker needs it no more.
+        let steward = self.steward.iter();
+        let steward = steward.map(|admit| Ok(Starter::Relay(admit(), Distance::STEWARD)));
+        let starters = self.sources.iter().map(admit).chain(steward);
         Ok(Tenancy {
-            starters: self.sources.iter().map(admit).collect::<io::Result<_>>()?,
+            starters: starters.collect::<io::Result<_>>()?,
             devices: Arc::clone(&self.devices),
         })
     }
@@ -84,7 +110,7 @@ impl Placement {
 
 enum Starter {
     Worker(Tenant),
-    Relay(RelayCommand),
+    Relay(RelayCommand, Distance),
 }
 
 /// One admission of a tenant, at all its nodes.
@@ -140,10 +166,10 @@ impl Starter {
     fn start(&self) -> io::Result<(Worker, Member)> {
         let ((worker, control), distance) = match self {
             Self::Worker(tenant) => (tenant.start_worker()?, Distance::LOCAL),
-            Self::Relay(command) => {
+            Self::Relay(command, distance) => {
                 let (ours, theirs) = Socket::pair()?;
                 let relay = Worker::spawn(command(), theirs)?;
-                ((relay, Control::new(ours)), Distance::REMOTE)
+                ((relay, Control::new(ours)), *distance)
             }
         };
         Ok((worker, Member { control, distance }))

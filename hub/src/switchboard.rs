@@ -11,7 +11,7 @@ use margay_wire::sites::{Distance, Roster, Seat, Site};
 use margay_wire::window::{Window, holds};
 use rustix::event::{PollFd, PollFlags, poll};
 
-/// A worker or a relay.
+/// A worker, a relay or a steward.
 pub struct Member {
     pub control: Control,
     pub distance: Distance,
@@ -89,11 +89,15 @@ impl<'a> Switchboard<'a> {
         let owners = || visible.iter().map(|&device| devices[device].0);
         // With nothing visible, the first member's driver gives the native error.
         let is_wanted = |&member: &usize| {
-            owners().any(|owner| owner == member) || (visible.is_empty() && member == 0)
+            let is_steward = members[member].distance == Distance::STEWARD;
+            owners().any(|owner| owner == member)
+                || (visible.is_empty() && member == 0)
+                || (is_steward && hello.features & Hello::STEWARD != 0)
         };
         let wanted: Vec<_> = (0..members.len()).filter(is_wanted).collect();
         let seated: Vec<_> = Seat::all(wanted.len()).zip(wanted).collect();
 
+        let mut ferry = None;
         for &(seat, member) in &seated {
             let is_own = |&device: &usize| devices[device].0 == member;
             let own_ordinal = |device| (0..device).filter(is_own).count().to_string();
@@ -103,11 +107,19 @@ impl<'a> Switchboard<'a> {
                 .filter(is_own)
                 .map(own_ordinal)
                 .collect();
-            members[member].greet(&Hello {
+            let Member { control, distance } = &members[member];
+            let is_local = *distance == Distance::LOCAL;
+            let takes_ferry = members[member].greet(&Hello {
                 visible_devices: Some(own.join(",")),
                 seat: Some(seat),
+                features: if is_local { Hello::FERRY } else { 0 },
                 ..hello.clone()
             })?;
+            match (*distance, ferry) {
+                (Distance::LOCAL, _) if takes_ferry => ferry = Some(control),
+                (Distance::STEWARD, Some(worker)) => join(worker, control).map_err(unanswered)?,
+                _ => {}
+            }
         }
         let site_of = |owner| seated.iter().find(|&&(_, member)| member == owner);
         let roster = Roster {
@@ -199,16 +211,27 @@ impl<'a> Switchboard<'a> {
 }
 
 impl Member {
-    fn greet(&self, hello: &Hello) -> Result<(), Answer> {
-        let answer = (self.control.hello(&hello.to_bytes()))
-            .and_then(|answer| Ok(Answer::decode(&mut Reader::new(&answer))?));
-        match answer {
-            Ok(Answer::Welcome) => Ok(()),
-            Ok(refusal) => Err(refusal),
-            Err(error) => Err(refusal(
-                Status::SYSTEM_NOT_READY,
-                format_args!("a node did not answer ({error}): see Margay's log on the host"),
-            )),
+    /// Returns whether it can take the ferry that the hello offers.
+    fn greet(&self, hello: &Hello) -> Result<bool, Answer> {
+        let answer = self.control.hello(&hello.to_bytes()).map_err(unanswered)?;
+        let mut reader = Reader::new(&answer);
+        match Answer::decode(&mut reader).map_err(unanswered)? {
+            Answer::Welcome => Ok(reader.remaining() > 0),
+            refusal => Err(refusal),
         }
     }
+}
+
+fn unanswered(error: impl Display) -> Answer {
+    refusal(
+        Status::SYSTEM_NOT_READY,
+        format_args!("a node did not answer ({error}): see Margay's log on the host"),
+    )
+}
+
+/// Makes a steward the ferry of the worker on this host.
+fn join(worker: &Control, steward: &Control) -> Result<(), Error> {
+    let (near, far) = Socket::pair()?;
+    worker.open_ferry(&near)?;
+    steward.open_ferry(&far)
 }

@@ -63,7 +63,7 @@ impl Wish {
     pub fn from_options(options: &[GpuOption]) -> Vec<Self> {
         let wish = |(position, option): (usize, &GpuOption)| Self {
             gpus: match &option.spec {
-                GpuSpec::Auto | GpuSpec::Driver(_) => Choice::All,
+                GpuSpec::Auto | GpuSpec::Driver(_) | GpuSpec::None => Choice::All,
                 GpuSpec::Cpu => Choice::Nth(position),
                 GpuSpec::Nvidia(name) => Choice::Named(name.clone()),
             },

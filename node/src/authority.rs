@@ -18,6 +18,7 @@ use crate::account::{Account, Member};
 use crate::admission::{self, Grant};
 use crate::chore::Chore;
 use crate::claims::{Claim, account_name};
+use crate::far::FarBooks;
 use crate::launcher::Launcher;
 use crate::police::Police;
 use crate::quarters::Quarters;
@@ -60,6 +61,7 @@ pub struct State {
     pub claims: BTreeMap<ClaimId, Claim>,
     /// Its name in a pool, and the thread that publishes it there.
     pub membership: Option<(String, Thread)>,
+    pub(crate) far: FarBooks,
     /// What NVML last said of each GPU.
     pub memory_used: Vec<Option<u64>>,
     /// Whether an operator may ask for figures, so that they are measured even without a quota.
@@ -82,6 +84,7 @@ impl Authority {
             accounts: BTreeMap::new(),
             claims: BTreeMap::new(),
             membership: None,
+            far: FarBooks::default(),
             memory_used: vec![None; launcher.gpus.len()],
             is_watched: false,
             spent_throttles: BTreeMap::new(),
@@ -132,7 +135,8 @@ impl Authority {
             self.scheduler.rouse("scheduler", self, tick);
         }
         let mut standings = state.accounts.values().flat_map(|account| &account.gpus);
-        if state.is_watched || standings.any(|standing| standing.memory_limit.is_some()) {
+        let has_quota = standings.any(|standing| standing.memory_limit.is_some());
+        if gpus > 0 && (state.is_watched || has_quota) {
             let mut police = Police::default();
             self.police
                 .rouse("police", self, move |authority| police.patrol(authority));

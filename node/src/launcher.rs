@@ -103,6 +103,7 @@ impl DriverChoice {
                 log::warn!("this host has no NVIDIA GPU, so kernels run on the CPU device");
                 Ok(Self::Cpu { devices: 1 })
             }
+            [GpuSpec::None] => Ok(Self::Cpu { devices: 0 }),
             [GpuSpec::Driver(path)] => Ok(Self::Library(std::path::absolute(path)?)),
             _ if specs.iter().all(|spec| *spec == GpuSpec::Cpu) => Ok(Self::Cpu {
                 devices: specs.len(),
@@ -133,6 +134,9 @@ impl Launcher {
             gpus: Vec::new(),
             policy: None,
         };
+        if specs == [GpuSpec::None] {
+            return Ok(launcher);
+        }
         launcher.policy = launcher.choose_policy(settings).map(Arc::new);
         let present = launcher.try_driver(settings)?;
         for spec in specs {

@@ -113,6 +113,16 @@ fn render(survey: &Survey) -> String {
         "The GPU's memory in use.",
         used,
     );
+    let capacity = [(String::new(), Some(survey.far_capacity as f64))];
+    family(
+        &mut text,
+        "far_capacity_bytes",
+        "The most far memory that the node lends.",
+        capacity.into_iter(),
+    );
+    let held =
+        (survey.far.iter()).map(|(name, &bytes)| (label("tenant", name), Some(bytes as f64)));
+    family(&mut text, "far_bytes", "Far memory held.", held);
     let tenants = || {
         survey
             .tenants

@@ -19,6 +19,8 @@ pub enum GpuSpec {
     Cpu,
     /// Every device of the driver at this path.
     Driver(PathBuf),
+    /// No GPU, for a node that lends only memory.
+    None,
 }
 
 /// Text that is no [`GpuSpec`].
@@ -33,6 +35,7 @@ impl FromStr for GpuSpec {
         match text.split_once(':') {
             None if text == "auto" => Ok(Self::Auto),
             None if text == "cpu" => Ok(Self::Cpu),
+            None if text == "none" => Ok(Self::None),
             Some(("nvidia", which))
                 if which.parse::<u32>().is_ok() || which.starts_with("GPU-") =>
             {
@@ -50,6 +53,7 @@ impl fmt::Display for GpuSpec {
             Self::Auto => f.write_str("auto"),
             Self::Nvidia(which) => write!(f, "nvidia:{which}"),
             Self::Cpu => f.write_str("cpu"),
+            Self::None => f.write_str("none"),
             Self::Driver(path) => write!(f, "driver:{}", path.display()),
         }
     }

@@ -1,5 +1,6 @@
 //! Who uses what, as `margay ps --json` prints it. Within a version, fields are only added.
 
+use std::collections::BTreeMap;
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 
@@ -24,6 +25,12 @@ pub struct Survey {
     pub gpus: Vec<GpuRow>,
     /// Its tenants, by name.
     pub tenants: Vec<TenantRow>,
+    /// The most far memory that it lends.
+    #[serde(default)]
+    pub far_capacity: u64,
+    /// The far memory that each tenant holds.
+    #[serde(default)]
+    pub far: BTreeMap<String, u64>,
 }
 
 /// One GPU.
@@ -120,6 +127,12 @@ impl Survey {
         Self {
             version: VERSION,
             draining: state.is_draining,
+            far_capacity: state.far_memory().capacity,
+            far: (state
+                .far
+                .by_tenant()
+                .map(|(name, bytes)| (name.to_owned(), bytes)))
+            .collect(),
             gpus: rows
                 .map(|(gpu, &memory_used)| GpuRow { gpu, memory_used })
                 .collect(),

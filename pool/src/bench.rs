@@ -107,6 +107,7 @@ fn node(pool: &Pool, number: usize) -> Vec<Entry> {
         draining: false,
         load: 0.5,
         free_memory: 1 << 40,
+        far_free: None,
         gpus,
     };
     let claim = |index| {

@@ -137,6 +137,9 @@ impl Publisher {
                 usage = meter.read(self.node.survey()).to_bytes();
             }
             self.record.draining = self.node.is_draining();
+            let far = self.node.far_memory();
+            self.record.far_free =
+                (far.capacity > 0).then(|| far.capacity.saturating_sub(far.lent));
             self.record.gpus = groups(self.node.occupancy());
             let outcome = self.publish(usage.clone(), is_due);
             if let Some(joined) = joined.take_if(|_| outcome.is_ok()) {

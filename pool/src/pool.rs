@@ -80,14 +80,14 @@ impl Pool {
         }
     }
 
-    /// The nodes that have this much host memory free, the best first: those over RDMA, and then
+    /// The nodes that will lend this much far memory, the best first: those over RDMA, and then
     /// those with most. There is at least one. Nothing is claimed, so a node may still refuse.
     pub fn memory_nodes(&self, bytes: u64) -> Result<Vec<NodeAddress>, PoolError> {
         let vantage = self.vantage(&[]);
         let view = View::read(self, |node| vantage.route(node, None))?;
         let candidate = |site: &Site| match &site.route {
             Some(route @ Route::Remote(address)) if !site.record.draining => {
-                Some((route.reach(), site.record.free_memory, address.clone()))
+                Some((route.reach(), site.record.far_free?, address.clone()))
             }
             _ => None,
         };
@@ -95,10 +95,10 @@ impl Pool {
         let most = nodes.iter().map(|&(_, free, _)| free).max().unwrap_or(0);
         if nodes.is_empty() || most < bytes {
             return Err(PoolError::Busy {
-                wanted: format!("{} of one node's host memory", size(bytes.max(1 << 20))),
-                cure: "ask for less at a time",
+                wanted: format!("{} of far memory on one node", size(bytes.max(1 << 20))),
+                cure: "ask for less at a time, or give a node --lend-memory",
                 stock: format!(
-                    "The pool has {} nodes, {} of them in reach, and the most free on one is {}",
+                    "The pool has {} nodes, {} of them in reach and lending memory, and the most free on one is {}",
                     view.sites.len(),
                     nodes.len(),
                     size(most)

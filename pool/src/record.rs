@@ -39,6 +39,9 @@ pub struct NodeRecord {
     pub load: f32,
     /// Its host's free memory.
     pub free_memory: u64,
+    /// What it will still lend as far memory, if it lends any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub far_free: Option<u64>,
     /// Its GPUs.
     pub gpus: Vec<GpuGroup>,
 }

@@ -30,6 +30,8 @@ pub struct Hello {
     pub seat: Option<Seat>,
     /// The client's process id where it runs, or zero. It is sent only with a seat.
     pub process: u32,
+    /// What the sender knows that the first releases did not. It is sent only with a seat.
+    pub features: u32,
 }
 
 /// Why a hello cannot be accepted.
@@ -49,6 +51,12 @@ pub enum BadHello {
 }
 
 impl Hello {
+    /// The feature of a client that can have a steward among its sites.
+    pub const STEWARD: u32 = 1;
+    /// The feature of a hub that has a ferry to offer. A worker that can take one adds a byte to its
+    /// welcome.
+    pub const FERRY: u32 = 2;
+
     /// The hello as a message. In every version it starts with the magic and the version.
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut message = MAGIC.to_vec();
@@ -64,6 +72,7 @@ impl Hello {
         if let Some(seat) = self.seat {
             seat.encode(&mut message);
             message.put(self.process);
+            message.put(self.features);
         }
         message
     }
@@ -90,6 +99,7 @@ impl Hello {
             visible_devices,
             seat,
             process,
+            features: reader.get().unwrap_or(0),
         })
     }
 }
@@ -146,6 +156,7 @@ mod tests {
         let seated = Hello {
             seat: Seat::all(3).last(),
             process: 7,
+            features: Hello::STEWARD,
             ..hello
         };
         assert_eq!(Hello::parse(&seated.to_bytes()), Ok(seated));

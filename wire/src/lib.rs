@@ -7,6 +7,7 @@ pub mod changes;
 pub mod codec;
 pub mod command;
 pub mod costs;
+pub mod far;
 pub mod handles;
 pub mod handshake;
 pub mod libraries;

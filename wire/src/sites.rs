@@ -70,7 +70,8 @@ impl Seat {
         self.site
     }
 
-    pub(crate) fn count(self) -> u64 {
+    /// How many sites there are.
+    pub fn count(self) -> u64 {
         self.count.into()
     }
 }
@@ -97,6 +98,8 @@ impl Distance {
     pub const LOCAL: Self = Self(0);
     /// It does not: bytes reach it over a network.
     pub const REMOTE: Self = Self(1);
+    /// It has no worker and no GPU, but the steward of the client's far memory. It comes last.
+    pub const STEWARD: Self = Self(2);
 }
 
 /// A client's sites. It follows the welcome, unless a single local worker serves the client.

@@ -22,7 +22,7 @@ use crate::objects::Objects;
 use crate::order::Turns;
 use crate::pause::Pause;
 use crate::quota::Holdings;
-use crate::remote::{Carrier, Loans, Replicas, Shelf};
+use crate::remote::{Carrier, Ferry, Loans, Replicas, Shelf};
 use crate::share::Meter;
 use crate::tickets::Tickets;
 
@@ -45,6 +45,8 @@ pub struct Client {
     pub libraries: Libraries,
     /// Set if the client is on another host.
     pub carrier: OnceLock<Carrier>,
+    /// Set if the client has other nodes that this worker may exchange bytes with.
+    pub ferry: OnceLock<Ferry>,
     pub loans: Loans,
     pub replicas: Replicas,
     pub holds: Holds,
@@ -80,6 +82,7 @@ impl Client {
             linkers: Linkers::default(),
             libraries: Libraries::new(&config.libraries, config.driver.as_deref()),
             carrier: OnceLock::new(),
+            ferry: OnceLock::new(),
             holds: Holds::default(),
             shelf,
             loans: Loans::default(),
@@ -95,6 +98,10 @@ impl Client {
             .forget(self.objects.handle(context).unwrap_or_default());
         self.objects.destroy_owned(context.0);
         self.memory.end_registrations_of(context);
+        // Before the failures, to which a copy that is given up adds.
+        if let Some(ferry) = self.ferry.get() {
+            ferry.forget(context);
+        }
         self.failures.clear(context);
         self.holds.forget(context);
         if let Some(carrier) = self.carrier.get() {

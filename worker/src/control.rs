@@ -16,7 +16,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use crate::account::{self, Account};
 use crate::client::Client;
 use crate::lane::{self, LaneHandle};
-use crate::remote::{Carrier, Shelf};
+use crate::remote::{Carrier, Ferry, Shelf};
 use crate::{Config, abandon, driver, exit, output, space};
 
 /// The most threads with which a client may call CUDA at once.
@@ -74,9 +74,10 @@ fn await_hello(
     let Request::Hello(hello) = or_end(control.next()) else {
         abandon("it did not begin with a hello");
     };
+    let is_offered_ferry = Hello::parse(&hello).is_ok_and(|it| it.features & Hello::FERRY != 0);
     let answer = |answer: Answer| {
         or_end(control.answer(Ok(Reply {
-            bytes: answer.to_bytes(),
+            bytes: [answer.to_bytes(), vec![1; is_offered_ferry.into()]].concat(),
             fds: Vec::new(),
         })))
     };
@@ -169,6 +170,7 @@ fn carry_out(
             let carrier = Carrier::new(bounce, &file, mover)?;
             client.carrier.get_or_init(|| carrier);
         }
+        Request::OpenFerry(socket) => _ = client.ferry.get_or_init(|| Ferry::new(socket)),
         Request::Hello(_) | Request::OpenMover { .. } | Request::Quiesce | Request::Resume => {
             abandon("it made a request that is not its to make")
         }

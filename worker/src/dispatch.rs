@@ -11,11 +11,12 @@ use crate::output;
 use crate::pause::Pass;
 
 /// The calls that work in a context where a deferred call has failed: those that clean up.
-const CLEAN_UP: [Call; 6] = [
+const CLEAN_UP: [Call; 7] = [
     calls::cuCtxDestroy_v2,
     calls::cuDevicePrimaryCtxRelease_v2,
     calls::cuDevicePrimaryCtxReset_v2,
     calls::margaySettle,
+    calls::margaySettleShipments,
     calls::margayUnpin,
     calls::margayEndThread,
 ];
@@ -35,6 +36,8 @@ pub struct Executor {
     pass: Pass,
     /// The id of the context that is current on this thread, if that is known.
     current: Option<Context>,
+    /// The fault that a deferred call last met. What that call should have created does not exist.
+    fault: Option<Status>,
 }
 
 impl Executor {
@@ -43,6 +46,7 @@ impl Executor {
             client,
             pass: client.pause.pass(),
             current: Some(Context::NULL),
+            fault: None,
         }
     }
 
@@ -98,7 +102,7 @@ impl Executor {
             self.client.holdings.settle(&self.client.driver);
         }
         if frame.changed_context {
-            self.current = None;
+            (self.current, self.fault) = (None, None);
         }
         match outcome {
             Err(Failure::Status(Status::INVALID_CONTEXT)) if !is_live => {
@@ -146,10 +150,14 @@ impl Executor {
     }
 
     #[cold]
-    fn keep_failure(&self, header: &Header, status: Status) {
-        // The driver itself goes on reporting a fault.
+    fn keep_failure(&mut self, header: &Header, status: Status) {
         let context = self.current.unwrap_or_default();
-        if !status.is_fault() && self.client.failures.record(context, status) {
+        if status.is_fault() {
+            // The driver itself goes on reporting it.
+            self.fault = Some(status);
+        } else if let Some(fault) = self.fault.filter(|_| status == Status::INVALID_HANDLE) {
+            self.client.failures.record(context, fault);
+        } else if self.client.failures.record(context, status) {
             let name = Call::find(header.call)
                 .map_or("a call that this host does not know", |call| call.name);
             output::tell(&format!(

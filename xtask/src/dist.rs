@@ -16,7 +16,6 @@ enum Source {
     /// It is this file from the package's release build.
     Built(&'static str),
     /// It is this file from the repository.
-    #[allow(dead_code, reason = "for headers")]
     Copied(&'static str),
     /// It is a symbolic link to this.
     Link(&'static str),
@@ -53,6 +52,7 @@ const COMMAND: &str = "margay";
 const CONTENTS: &[(&str, &str, Source)] = &[
     ("bin/margay", "margay", Built("margay")),
     ("lib/margay/bin/nvidia-smi", "margay-nvml", Link("../../../bin/margay")),
+    ("include/margay_far.h", "margay-cuda", Copied("guest-driver/far/include/margay_far.h")),
     ("lib/margay/libcuda.so.1", "margay-cuda", Built("libmargay_cuda.so")),
     ("lib/margay/libcuda.so", "margay-cuda", Link("libcuda.so.1")),
     ("lib/margay/bin/margay-sample", "margay-cuda", Script(&["packaging/sample/build"])),

@@ -11,15 +11,16 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, Scope};
 use std::time::Duration;
 
-use margay_control::{Bounce, Control};
+use margay_control::{Bounce, Control, Socket};
 use margay_node::Worker;
 use margay_wire::codec::{Message, Reader};
-use margay_wire::handshake::Answer;
+use margay_wire::handshake::{Answer, Hello};
 use parking_lot::{Mutex, RwLock};
 use pump::{GatewayPump, News};
 pub use requests::Exports;
 use requests::{Failure, Requests};
 
+use crate::far::ferry::Berth;
 use crate::frame::{Ask, Asker};
 use crate::line::{Line, Pump};
 use crate::link::{Carrier, Grant, LinkError, Moves};
@@ -35,6 +36,7 @@ struct Gateway<'a> {
     worker: &'a Worker,
     control: &'a Control,
     bounce: Bounce,
+    berth: Berth,
     postbox: Postbox<News>,
     regions: Arc<RwLock<Regions<Grant>>>,
     is_paused: Arc<AtomicBool>,
@@ -47,13 +49,14 @@ pub fn serve(
     (line, carrier): (&mut Line, Box<dyn Carrier>),
     (worker, control): (&Worker, &Control),
     bounce: Bounce,
-    exports: &Exports,
+    (exports, berth): (&Exports, Berth),
 ) -> Result<Infallible, LinkError> {
     let (postbox, mailbox) = mailbox()?;
     let gateway = &Gateway {
         worker,
         control,
         bounce,
+        berth,
         postbox,
         regions: Arc::default(),
         is_paused: Arc::default(),
@@ -135,6 +138,15 @@ impl Gateway<'_> {
         // A worker that has no mover would take the stand-in's zeros for the client's bytes.
         self.start_moves(scope, carrier)
             .inspect_err(|_| self.worker.kill())?;
+        // A client with no other site has no use for a ferry.
+        if Hello::parse(hello)?
+            .seat
+            .is_some_and(|seat| seat.count() > 1)
+        {
+            let (ours, theirs) = Socket::pair()?;
+            self.berth.start(ours)?;
+            self.control.open_ferry(&theirs)?;
+        }
         Ok(answer)
     }
 

@@ -4,6 +4,7 @@
 //! authority's certificate, and its private key. Certificates name no host, so a node may move.
 
 mod issue;
+mod seal;
 
 use std::fmt;
 use std::os::unix::fs::PermissionsExt;
@@ -20,6 +21,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::version::TLS13;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use seal::{Notary, Seal};
 
 /// A file's first line is this, then its format's version.
 const FORMAT_PREFIX: &str = "margay keys ";
@@ -129,19 +131,26 @@ impl fmt::Display for Name {
 
 /// A client's credential, ready for connecting.
 #[derive(Clone, Debug)]
-pub struct Keys(Arc<ClientConfig>);
+pub struct Keys(Arc<ClientConfig>, Arc<Notary>);
 
 impl Keys {
     /// Reads `client.pem` in `folder`.
     pub fn load(folder: &Path) -> Result<Self, KeysError> {
-        load(folder, Role::Client, |credential| {
-            let mut config = ClientConfig::builder_with_provider(provider())
-                .with_protocol_versions(&[&TLS13])?
-                .with_root_certificates(credential.authority)
-                .with_client_auth_cert(vec![credential.certificate], credential.key)?;
-            config.resumption = Resumption::disabled();
-            Ok(Self(Arc::new(config)))
-        })
+        load(folder, Role::Client, |credential| Self::of(&credential))
+    }
+
+    fn of(credential: &Credential) -> Result<Self, Flaw> {
+        let chain = vec![credential.certificate.clone()];
+        let mut config = ClientConfig::builder_with_provider(provider())
+            .with_protocol_versions(&[&TLS13])?
+            .with_root_certificates(Arc::clone(&credential.authority))
+            .with_client_auth_cert(chain, credential.key.clone_key())?;
+        config.resumption = Resumption::disabled();
+        Ok(Self(Arc::new(config), Arc::new(Notary::new(credential)?)))
+    }
+
+    pub(crate) fn notary(&self) -> &Notary {
+        &self.1
     }
 
     /// How its holder speaks TLS, to a server called [`NODE_DOMAIN`].
@@ -152,12 +161,13 @@ impl Keys {
 
 /// A node's credential, ready for accepting.
 #[derive(Clone, Debug)]
-pub struct NodeKeys(Arc<ServerConfig>);
+pub struct NodeKeys(Arc<ServerConfig>, Keys, Arc<Seal>);
 
 impl NodeKeys {
     /// Reads `node.pem` in `folder`.
     pub fn load(folder: &Path) -> Result<Self, KeysError> {
         load(folder, Role::Node, |credential| {
+            let (dialling, seal) = (Keys::of(&credential)?, Seal::new(&credential)?);
             let clients =
                 WebPkiClientVerifier::builder_with_provider(credential.authority, provider());
             let mut config = ServerConfig::builder_with_provider(provider())
@@ -166,8 +176,17 @@ impl NodeKeys {
                 .with_single_cert(vec![credential.certificate], credential.key)?;
             // Every connection shows its certificate.
             config.send_tls13_tickets = 0;
-            Ok(Self(Arc::new(config)))
+            Ok(Self(Arc::new(config), dialling, Arc::new(seal)))
         })
+    }
+
+    /// The same credential, ready for connecting to another node.
+    pub(crate) fn for_dialling(&self) -> &Keys {
+        &self.1
+    }
+
+    pub(crate) fn seal(&self) -> &Seal {
+        &self.2
     }
 
     /// How its holder speaks TLS.

@@ -180,6 +180,8 @@ pub fn check_rdma() -> Result<(), LinkError> {
 #[cfg(not(feature = "rdma"))]
 pub(crate) mod rdma {
     use super::{GatewayEnd, LinkError, RelayEnd};
+    use crate::far::{Near, Way};
+    use crate::memory::Span;
     use crate::{Setup, Tuning};
 
     fn absent(host: &str) -> LinkError {
@@ -198,5 +200,34 @@ pub(crate) mod rdma {
 
     pub fn accept(_: &mut Setup, _: Tuning) -> Result<GatewayEnd, LinkError> {
         Err(absent("node"))
+    }
+
+    #[derive(Default)]
+    pub struct Doors {}
+    #[derive(Default)]
+    pub struct Pins {}
+    pub enum Door {}
+    pub enum Reach {}
+
+    impl Doors {
+        pub fn accept(&self, _: &mut Setup) -> Result<Door, LinkError> {
+            Err(absent("node"))
+        }
+    }
+
+    impl Pins {
+        pub unsafe fn key(&self, door: &Door, _: Span) -> Result<u32, LinkError> {
+            match *door {}
+        }
+    }
+
+    impl Reach {
+        pub fn connect(_: &mut Setup) -> Result<Self, LinkError> {
+            Err(absent("host that dials"))
+        }
+
+        pub fn transfer(&mut self, _: Near, _: (u32, u64), _: Way) -> Result<(), LinkError> {
+            match *self {}
+        }
     }
 }

@@ -108,7 +108,10 @@ pub fn serve(options: &RelayOptions, control: Socket, supervision: Socket) -> ! 
 }
 
 /// Before the hello there is nothing to pause, so the starter is obeyed at once.
-fn await_hello(control: &Incoming, starter: &Incoming) -> Result<Vec<u8>, margay_control::Error> {
+pub(crate) fn await_hello(
+    control: &Incoming,
+    starter: &Incoming,
+) -> Result<Vec<u8>, margay_control::Error> {
     loop {
         let mut sockets = [control, starter].map(|socket| PollFd::new(socket, PollFlags::IN));
         sleep_on(&mut sockets, None)?;
@@ -158,26 +161,26 @@ fn connect(options: &RelayOptions) -> Result<(RelayPump, Requests), Box<dyn Erro
     Ok((RelayPump::new(line, mailbox, doorbell), requests))
 }
 
-fn refusal(reason: impl ToString) -> Vec<u8> {
+pub(crate) fn refusal(reason: impl ToString) -> Vec<u8> {
     let (status, reason) = (Status::DEVICE_UNAVAILABLE, reason.to_string());
     Answer::Refused { status, reason }.to_bytes()
 }
 
-fn answer_hello(control: &Incoming, answer: &[u8]) -> Result<(), margay_control::Error> {
+pub(crate) fn answer_hello(control: &Incoming, answer: &[u8]) -> Result<(), margay_control::Error> {
     control.answer(Ok(Reply {
         bytes: answer.to_vec(),
         fds: Vec::new(),
     }))
 }
 
-fn answer_and_end(control: &Incoming, answer: &[u8]) -> ! {
+pub(crate) fn answer_and_end(control: &Incoming, answer: &[u8]) -> ! {
     end(answer_hello(control, answer).and(Err(margay_control::Error::Closed)))
 }
 
-fn end(Err(error): Result<Infallible, margay_control::Error>) -> ! {
+pub(crate) fn end(Err(error): Result<Infallible, margay_control::Error>) -> ! {
     if let margay_control::Error::Closed = error {
         process::exit(0);
     }
-    log::error!("a relay ends its client: {error}");
+    log::error!("ending a client: {error}");
     process::exit(1)
 }

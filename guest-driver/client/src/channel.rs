@@ -26,6 +26,8 @@ pub struct Channels {
     /// Each device's site, and its ordinal there. Empty with one site, whose ordinals are the client's.
     devices: Vec<(Site, Device)>,
     is_plain: bool,
+    /// The last site, if it is the steward of far memory, and so has no driver.
+    steward: Option<Site>,
 }
 
 impl Channels {
@@ -55,7 +57,14 @@ impl Channels {
                 .filter(|_| sites.len() > 1)
                 .collect(),
             is_plain: sites == [Distance::LOCAL],
+            steward: (Seat::all(sites.len()).last().map(Seat::site))
+                .filter(|_| sites.len() > 1 && sites.ends_with(&[Distance::STEWARD])),
         }
+    }
+
+    #[inline]
+    pub fn steward(&self) -> Option<Site> {
+        self.steward
     }
 
     /// Whether there is just one worker, which maps this process's memory. Nothing is then routed.
@@ -69,9 +78,10 @@ impl Channels {
         self.all.len() > 1
     }
 
+    /// Whether there is a worker at a site.
     #[inline]
     pub fn exists(&self, site: Site) -> bool {
-        site.index() < self.all.len()
+        site.index() < self.all.len() && Some(site) != self.steward
     }
 
     /// The channel to a site, or to the first if a false handle has named one that does not exist.
@@ -80,8 +90,10 @@ impl Channels {
         self.all.get(site.index()).unwrap_or(&self.all[0])
     }
 
+    /// The sites that have workers.
     pub fn sites(&self) -> impl Iterator<Item = Site> + Clone + '_ {
-        self.all.iter().map(|channel| channel.seat.site())
+        let all = self.all.iter().map(|channel| channel.seat.site());
+        all.filter(|&site| Some(site) != self.steward)
     }
 
     pub fn remote_sites(&self) -> impl Iterator<Item = Site> + '_ {

@@ -110,11 +110,12 @@ fn serve(session: &'static Session, context: Context, index: usize, mut value: u
     let mut next = with_counter(&|counter| counter.awaited.front().copied());
     while let Some(awaited) = next {
         let mut status = Status::from(relax(awaited.0).and_then(|()| outlast(session, awaited)));
-        // Work in a context that has ended is over.
+        // Work in a context that has ended is over. One that has failed can keep the same codes.
         if matches!(
             status,
             Status::CONTEXT_IS_DESTROYED | Status::INVALID_HANDLE
-        ) {
+        ) && !session.registry.read().failed.contains(&awaited.0)
+        {
             status = Status::SUCCESS;
         }
         if status != Status::SUCCESS {
@@ -122,6 +123,7 @@ fn serve(session: &'static Session, context: Context, index: usize, mut value: u
                 "a stream waited for work on another node that failed with {status}; its context keeps that error"
             ));
             session.update_hazards(|registry| registry.failed.insert(context));
+            session.paths.sever(session, Site::of(awaited.0.0));
         }
         // If this fails the context or its worker has ended, and with it the hold.
         let _ = thread::within(context, || forward::margayRelease(index, value, status.0));

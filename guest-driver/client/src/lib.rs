@@ -9,6 +9,7 @@ mod callbacks;
 mod channel;
 mod copy;
 mod couriers;
+pub mod far;
 mod lane;
 mod libraries;
 mod link;

@@ -142,7 +142,8 @@ impl Request {
     ) -> Result<(Site, Context)> {
         let Self { bytes, route, .. } = self;
         let site = (forced.or(route.site)).filter(|&site| session.channels.exists(site));
-        let site = site.unwrap_or_else(thread::site);
+        let steward = forced.filter(|_| forced == session.channels.steward());
+        let site = steward.or(site).unwrap_or_else(thread::site);
         let id_at = |bytes: &[u8], offset| pod_read_unaligned(&bytes[offset..][..ID_LEN]);
         let set = |bytes: &mut [u8], offset, id: u64| {
             bytes[offset..][..ID_LEN].copy_from_slice(&id.to_le_bytes());

@@ -13,6 +13,8 @@ use margay_wire::sites::{Roster, Seat, Site};
 use parking_lot::RwLock;
 
 use crate::channel::Channels;
+use crate::copy::Spares;
+use crate::far::{Allocations, Paths};
 use crate::link::{self, Link};
 use crate::memory::{Mirrors, Space};
 use crate::registry::Registry;
@@ -38,6 +40,9 @@ pub struct Session {
     pub space: Space,
     pub registry: RwLock<Registry>,
     pub mirrors: Mirrors,
+    pub far: Allocations,
+    pub paths: Paths,
+    pub spares: Spares,
     machine: OnceLock<Result<Machine>>,
     pub channels: Channels,
     /// Set while there is a capture or a failure, which change what calls return.
@@ -143,6 +148,7 @@ impl Session {
                 visible_devices,
                 seat: Some(Seat::ALONE),
                 process: std::process::id(),
+                features: Hello::STEWARD,
             }
             .to_bytes(),
         );
@@ -164,6 +170,9 @@ impl Session {
             space,
             registry: RwLock::default(),
             mirrors: Mirrors::default(),
+            far: Allocations::default(),
+            paths: Paths::default(),
+            spares: Spares::default(),
             machine: OnceLock::new(),
             channels: Channels::new(roster),
             must_wait: AtomicBool::new(false),

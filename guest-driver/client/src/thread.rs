@@ -85,7 +85,7 @@ fn clean_up_at_exit() {
 extern "C" fn clean_up(_: *mut c_void) {
     THREAD.with(|thread| {
         if let Ok(session) = session() {
-            for site in session.channels.sites() {
+            for site in session.channels.sites().chain(session.channels.steward()) {
                 if thread.lane(site).is_some_and(|lane| lane.is_some())
                     && at_site(site, || forward::margayEndThread(Wait::No)).is_ok()
                 {

@@ -1,5 +1,7 @@
 //! The guest's `libcuda.so.1`: the C exports of `margay-client`.
 
+mod far;
+
 use margay_abi::*;
 use margay_client::{enter, forward as fallback, unsupported};
 

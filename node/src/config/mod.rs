@@ -59,6 +59,8 @@ pub struct Settings {
     pub listen: Option<String>,
     /// The folder of the cluster's credentials.
     pub keys: Option<PathBuf>,
+    /// The most host memory to lend to clients on other hosts.
+    pub lend_memory: Option<Size>,
     /// Whether workers are confined.
     pub sandbox: bool,
     /// Whether new device memory is cleared. By default it is on NVIDIA's driver.
@@ -77,6 +79,7 @@ impl Default for Settings {
             metrics: None,
             listen: None,
             keys: None,
+            lend_memory: None,
             sandbox: true,
             clear_memory: None,
             admit_unlisted: true,
@@ -94,6 +97,8 @@ pub struct Limits {
     pub memory: Option<Size>,
     /// Pinned host memory.
     pub pinned: Option<Size>,
+    /// Far memory on this node.
+    pub far: Option<Size>,
     /// Processes that use CUDA at once.
     pub clients: Option<ClientCount>,
     /// The pool's claims at once. Each has the other limits to itself.

@@ -43,6 +43,7 @@ pub fn hello() -> Vec<u8> {
         visible_devices: None,
         seat: None,
         process: 0,
+        features: 0,
     };
     hello.to_bytes()
 }

@@ -15,8 +15,9 @@ pub use model::*;
 pub use parse::{ParseError, parse};
 
 /// The table's files, as topic and text.
-pub const SOURCES: [(&str, &str); 11] = [
+pub const SOURCES: [(&str, &str); 12] = [
     ("channel", include_str!("../calls/channel.calls")),
+    ("far", include_str!("../calls/far.calls")),
     ("devices", include_str!("../calls/devices.calls")),
     ("modules", include_str!("../calls/modules.calls")),
     ("memory", include_str!("../calls/memory.calls")),

@@ -218,6 +218,21 @@ impl Carrier {
         ends.into_iter().try_for_each(wait)
     }
 
+    /// Lets moves fail alone. `report` gets the context of each that does.
+    pub fn on_failure(&'static self, report: impl Fn(Context) + Send + Sync + 'static) {
+        let report = move |ring: usize| {
+            let holder = self.leases.lock().get(ring).and_then(|lease| lease.holder);
+            holder.into_iter().for_each(|it| report(it.context));
+        };
+        self.pump.on_failure.get_or_init(|| Box::new(report));
+    }
+
+    /// Whether a context has still to move anything at these addresses.
+    pub fn has_queued(&self, context: Context, range: &Range<u64>) -> bool {
+        let mut busy = (0..self.rings.len()).filter(|&ring| self.pump.touches(ring, range));
+        busy.any(|ring| (self.leases.lock()[ring].holder).is_some_and(|it| it.context == context))
+    }
+
     /// Gives up the copies of a context that has ended, and waits until none is on its way.
     pub fn forget(&self, context: Context) {
         for ring in &self.rings {

@@ -5,6 +5,7 @@
 //! in step. Nothing else is registered with the driver, so a kernel that touches it faults.
 
 mod carrier;
+mod ferry;
 mod loans;
 mod pump;
 mod replicas;
@@ -12,6 +13,7 @@ mod ring;
 mod shelf;
 
 pub use carrier::{Carrier, Way};
+pub use ferry::Ferry;
 pub use loans::Loans;
 pub use replicas::Replicas;
 pub use shelf::Shelf;

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use margay_control::{Bell, Bounce, Error, Move, Mover};
@@ -25,6 +26,8 @@ pub struct Pump {
     landed: Condvar,
     /// Rung for a new job.
     bell: Bell,
+    /// Is told the ring of a move that has failed, before that ring's stream goes on.
+    pub on_failure: OnceLock<Box<dyn Fn(usize) + Send + Sync>>,
 }
 
 impl Pump {
@@ -35,6 +38,7 @@ impl Pump {
             jobs: Mutex::new(jobs),
             landed: Condvar::new(),
             bell: Bell::new()?,
+            on_failure: OnceLock::new(),
         }));
         let run = || match pump.run() {
             Err(Error::Closed) => exit(0),
@@ -98,8 +102,14 @@ impl Pump {
         self.jobs.lock().iter_mut().find_map(Jobs::take_ready)
     }
 
-    fn complete(&self, chunk: Move) -> Result<(), Malformed> {
+    fn complete(&self, mut chunk: Move) -> Result<(), Malformed> {
         let ring = usize::try_from(chunk.offset / self.bounce.ring_len() as u64);
+        if chunk.to_client & Move::FAILED != 0
+            && let (Some(report), Ok(ring)) = (self.on_failure.get(), ring)
+        {
+            chunk.to_client &= !Move::FAILED;
+            report(ring);
+        }
         let mut jobs = self.jobs.lock();
         let jobs = ring.ok().and_then(|ring| jobs.get_mut(ring));
         let was_asked = jobs.is_some_and(|jobs| jobs.complete(chunk));

@@ -2,13 +2,14 @@
 //!
 //! Frames have a queue pair to themselves, so that no call waits behind a copy. Bulk data moves on
 //! `lanes` more for each rail, by one-sided operations that the gateway starts. So the client's
-//! host copies nothing, and none of the node's memory has a remote key.
+//! host copies nothing, and a link gives none of the node's memory a remote key.
 //!
 //! Every client has protection domains of its own at both ends. Over the authenticated connection
 //! the node offers its ports, and the client picks rails and deals two tokens for each queue pair,
 //! one for each end to show as it connects.
 
 mod carrier;
+mod direct;
 mod exposure;
 mod rails;
 mod stream;
@@ -16,11 +17,12 @@ mod stream;
 use std::time::Instant;
 
 use bytemuck::{Pod, Zeroable};
-use margay_verbs::{Connection, Depths, Endpoint, Listener, Token};
+use margay_verbs::{Connection, Depths, Endpoint, Listener, Port, Token};
 use margay_wire::codec::{Malformed, Reader, Writer};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use self::carrier::OneSided;
+pub(crate) use self::direct::{Door, Doors, Pins, Reach};
 use self::exposure::Registrations;
 use self::rails::{Offer, Rails};
 use self::stream::Messages;
@@ -118,8 +120,8 @@ pub fn connect(setup: &mut Setup, tuning: Tuning) -> Result<RelayEnd, LinkError>
     })
 }
 
-/// Makes the node's end.
-pub fn accept(setup: &mut Setup, tuning: Tuning) -> Result<GatewayEnd, LinkError> {
+/// Listens on each of the node's ports, and tells the other end where.
+fn offer_ports(setup: &mut Setup) -> Result<(Vec<Port>, Vec<Listener>), LinkError> {
     let ports = rails::ports()?;
     if setup.local_addr().ip().to_canonical().is_loopback() {
         // A node that was told only of loopback must not listen on its adapters.
@@ -134,7 +136,12 @@ pub fn accept(setup: &mut Setup, tuning: Tuning) -> Result<GatewayEnd, LinkError
     let mut message = Vec::new();
     message.put_list(&Offer::all(&ports, &listeners));
     setup.send(&message)?;
+    Ok((ports, listeners))
+}
 
+/// Makes the node's end.
+pub fn accept(setup: &mut Setup, tuning: Tuning) -> Result<GatewayEnd, LinkError> {
+    let (ports, listeners) = offer_ports(setup)?;
     let plan = setup.receive()?;
     let mut plan = Reader::new(&plan);
     let chosen: Vec<usize> = plan.list()?;

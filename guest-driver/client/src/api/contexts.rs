@@ -13,6 +13,7 @@ fn forget_contents(session: &'static Session, context: Context) {
     session.registry.write().attachments.remove(&context);
     session.update_hazards(|registry| registry.forget_contents(context));
     memory::forget_owned_by(session, context.0);
+    session.paths.doubt();
 }
 
 /// Changes what is known of a device's primary context, and cleans up if that leaves it inactive.

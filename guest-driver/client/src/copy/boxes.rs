@@ -2,13 +2,15 @@
 
 use std::ptr;
 
-use margay_abi::{CopySide, HostPtr, Memcpy3D, MemoryType, Result, Status};
+use margay_abi::{
+    Array3DDescriptor, Context, CopySide, HostPtr, Memcpy3D, MemoryType, Result, Status,
+};
 use margay_wire::messages::CaptureInfo;
 use margay_wire::sites::Site;
 
 use super::across::{self, Ends};
 use super::staging::{self, Pace, piece_len};
-use super::{Claim, Order, Side};
+use super::{Claim, Order, Side, far};
 use crate::api::cuStreamSynchronize;
 use crate::call::Wait;
 use crate::memory::Mirror;
@@ -99,6 +101,28 @@ impl Face {
     }
 }
 
+/// A side in device memory or an array, as its own worker is to be told of it, if that exists.
+pub(super) fn device_side(
+    session: &Session,
+    copy: &Memcpy3D,
+    given: &CopySide,
+) -> Result<CopySide> {
+    let face = Face::locate(session, copy, given)?;
+    match given.memory {
+        MemoryType::ARRAY => {
+            forward::cuArray3DGetDescriptor_v2(
+                (&mut Array3DDescriptor::default()).into(),
+                given.array,
+            )?;
+        }
+        _ => face.side.confirm(face.address, face.reach)?,
+    }
+    Ok(CopySide {
+        context: Context::NULL,
+        ..face.described
+    })
+}
+
 /// A side, with its origin moved into the box.
 pub(super) fn moved(side: CopySide, [x, y, z]: [usize; 3]) -> CopySide {
     CopySide {
@@ -122,6 +146,10 @@ pub unsafe fn copy_box(copy: &Memcpy3D, order: Order) -> Result {
     let owner = session.registry.read().stream_context(order.stream)?;
     if is_empty(copy) {
         return Ok(());
+    }
+    if far::is_in_box(session, copy) {
+        // SAFETY: passed on to the caller.
+        return unsafe { far::boxed(copy, order) };
     }
     if let Some(ends) = Ends::of_box(session, copy, order) {
         // SAFETY: passed on to the caller.

@@ -7,9 +7,11 @@ use margay_wire::messages::LinearCopy;
 
 use super::across::{self, Ends};
 use super::staging::{self, Pace, piece_len};
-use super::{Claim, Order, Side, copy_box};
+use super::{Claim, Order, Side, copy_box, far};
 use crate::api::cuStreamSynchronize;
 use crate::call::Wait;
+use crate::far::is_far;
+use crate::report::refuse;
 use crate::route::site_of_stream;
 use crate::session::{Session, session};
 use crate::{forward, thread};
@@ -29,8 +31,12 @@ pub unsafe fn copy_linear(
     order: Order,
 ) -> Result {
     let session = session()?;
+    let sides = [(destination, destination_claim), (source, source_claim)];
+    if is_far(session, destination) || is_far(session, source) {
+        // SAFETY: passed on to the caller.
+        return unsafe { far::linear(session, sides, len, order) };
+    }
     if let Some(ends) = Ends::of_addresses(session, [destination, source], order) {
-        let sides = [(destination, destination_claim), (source, source_claim)];
         // SAFETY: passed on to the caller.
         return unsafe { across::linear(session, &ends, sides, len, order) };
     }
@@ -259,6 +265,9 @@ unsafe fn download(
 /// Sets elements to a value. A pitch of zero and a height of one make it a linear memset.
 pub fn fill(mut fill: MemsetNodeParams, order: Order) -> Result {
     let session = session()?;
+    if is_far(session, fill.destination) {
+        return Err(refuse("a memset of far memory", "copy the bytes there"));
+    }
     if let Some(ends) = Ends::of_addresses(session, [fill.destination; 2], order) {
         return across::fill(session, &ends, fill, order);
     }

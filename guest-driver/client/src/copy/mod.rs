@@ -2,6 +2,8 @@
 
 mod across;
 mod boxes;
+mod direct;
+mod far;
 mod linear;
 mod staging;
 
@@ -10,6 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use boxes::{copy_box, for_graph, from_graph};
+pub use direct::Spares;
 pub use linear::{copy_linear, fill};
 use margay_abi::{CaptureStatus, Context, HostPtr, PointerAttribute, Result, Status, Stream};
 use margay_wire::sites::Site;
