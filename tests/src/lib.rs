@@ -9,6 +9,7 @@ pub mod debian;
 mod dist;
 mod error;
 pub mod etcd;
+pub mod far;
 pub mod glibc;
 mod job;
 mod program;

@@ -38,6 +38,11 @@ impl RemoteNode {
         Self::launch(Some(keys), gpus.iter().map(|gpu| format!("--gpu={gpu}")))
     }
 
+    /// Starts a node with these flags of `margay node`.
+    pub fn with_flags(keys: &Path, flags: &[&str]) -> Result<Self> {
+        Self::launch(Some(keys), flags.iter().map(ToString::to_string))
+    }
+
     /// Starts the only node of a new cluster, with these flags of `margay node`.
     pub fn alone(flags: &[&str]) -> Result<Self> {
         Self::launch(None, flags.iter().map(ToString::to_string))

@@ -50,6 +50,14 @@ impl Cluster {
         })
     }
 
+    /// Starts one that has no GPU, and lends this much memory.
+    pub fn lender(&self, name: &str, size: &str) -> Host {
+        Host::with(&self.settings, |node| {
+            node.args(["--gpu=none", "--lend-memory", size, "--name", name]);
+            node.arg(format!("--listen=:{}", free_port().unwrap()))
+        })
+    }
+
     /// The file of a host that has no GPU.
     pub fn config(&self) -> PathBuf {
         self.etcd.keys().join("client.toml")

@@ -5,6 +5,7 @@
 mod node;
 
 mod cluster;
+mod far;
 mod faults;
 mod mpi;
 mod placement;

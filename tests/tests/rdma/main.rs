@@ -1,5 +1,6 @@
 //! Remote GPUs over real verbs: two guests on Soft-RoCE, booted once for all the tests.
 
+mod far;
 mod faults;
 mod keys;
 mod rig;
@@ -119,6 +120,7 @@ fn main() -> ExitCode {
     let usual = named![
         two_rails_share_each_copy,
         keys_and_tokens_open_nothing_else,
+        far::bytes_between_nodes_go_one_sided,
         faults::another_clusters_credential_is_refused,
         faults::a_low_memlock_limit_is_named,
         faults::a_port_that_is_down_and_no_adapter_are_named,
