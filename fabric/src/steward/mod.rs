@@ -111,7 +111,7 @@ impl Steward {
                 address,
                 file,
                 extents,
-            } => drop(self.memory.map(address, file.as_fd(), &extents)?),
+            } => _ = self.memory.map(address, file.as_fd(), &extents)?,
             Request::Unmap { address, len } => {
                 let regions = self.memory.within(address, len)?;
                 queues.retain(|&start, _| {

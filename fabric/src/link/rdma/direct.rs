@@ -136,9 +136,9 @@ impl Reach {
         let start = whole.start().addr().get();
         let region = match near.buffer.and_then(|_| self.buffers.remove(&start)) {
             Some(region) => region,
-            // SAFETY: the caller keeps a buffer for longer than this visit, and other bytes for
-            // longer than this call, at whose end their region is dropped.
             None => {
+                // SAFETY: the caller keeps a buffer for longer than this visit, and other bytes for
+                // longer than this call, at whose end their region is dropped.
                 unsafe { Region::new(&self.domain, whole.start(), whole.len(), Access::Local) }?
             }
         };
