@@ -240,3 +240,10 @@ static void fault_before_a_copy(bool is_source) {
 CASE(a_fault_at_the_source_releases_the_destination) { fault_before_a_copy(true); }
 
 CASE(a_fault_at_the_destination_releases_the_source) { fault_before_a_copy(false); }
+
+CASE(a_fault_at_the_source_fails_a_blocking_copy) {
+    char *far = on_node("FAR_1", 1), *other = on_device(2, MIB), *faulty = on_device(1, MIB);
+    touch<<<1, 1>>>(far);
+    CHECK(cudaSetDevice(2));
+    EXPECT(copy(other, faulty, MIB) != cudaSuccess);
+}

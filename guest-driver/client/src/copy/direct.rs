@@ -196,28 +196,30 @@ fn between(
     let [to, from] = [to?, from?];
     // The destination needs no telling: nothing reaches it before the source has started.
     from.await_turn(home, order)?;
-    // A thread watches each stream that another follows, and so releases either end if the other fails.
-    let queued = ship([to, from]).and_then(|verdict| {
-        match home {
-            _ if home == to => from.follow(to).and_then(|()| to.follow(from)),
-            _ if home == from => to.follow(from).and_then(|()| from.follow(to)),
-            _ => home.follow(from).and_then(|()| home.follow(to)),
-        }
-        .map(|()| verdict)
-    });
-    let verdict = queued.inspect_err(|_| {
+    let sever = |_: &Status| {
         for end in [to, from] {
             session.paths.sever(session, end.site());
         }
-    })?;
-    match order.is_blocking {
-        true => verdict.and(
-            [home, to, from]
-                .iter()
-                .try_for_each(|it| it.run(api::cuStreamSynchronize)),
-        ),
-        false => verdict,
-    }
+    };
+    let verdict = ship([to, from]).inspect_err(sever)?;
+    // Both ends are watched, each by a thread of its own, so that either is released if the other fails.
+    let [near, other] = if home == from { [from, to] } else { [to, from] };
+    let watched = if order.is_blocking {
+        // Unlike a held stream, this needs nothing more of a VM that is paused meanwhile.
+        let outlast = |end: Track| end.run(api::cuStreamSynchronize).inspect_err(sever);
+        std::thread::scope(|scope| {
+            let watcher = std::thread::Builder::new().name("margay-courier".to_owned());
+            let watcher = watcher.spawn_scoped(scope, || outlast(other));
+            outlast(near).and(match watcher {
+                Ok(watcher) => watcher.join().unwrap_or(Err(Status::UNKNOWN)),
+                Err(_) => outlast(other),
+            })
+        })
+    } else {
+        let follower = if home == near { other } else { home };
+        (follower.follow(near).and_then(|()| home.follow(other))).inspect_err(sever)
+    };
+    verdict.and(watched)
 }
 
 /// Where the destination and the source each expect the other with the chunks from `key` on.
