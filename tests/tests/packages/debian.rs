@@ -1,6 +1,7 @@
 //! The packages on real Debian machines, in QEMU, by the scripts in `tests/debian/disk`.
 //!
 //! The guest first boots alone, to install. Then a host boots, and runs that guest under libvirt.
+//! Last, the guest boots with a backend on this machine, for all that needs no packaged host.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -8,12 +9,15 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use margay_tests::debian::{GUEST, HOST, Image};
-use margay_tests::{Compiler, Error, OnFile, Result, repository, samples};
+use margay_tests::{Compiler, Dist, Error, OnFile, Result, repository, samples};
 
-use crate::{build_packages, output};
+use crate::{Server, build_packages, output};
 
 /// Only a hang should reach this, even in emulation on a busy machine.
 const LIMIT: &str = "1h";
+
+/// With AMD's virtualization, so that the host has KVM whatever this machine has.
+const CPU: &str = "qemu64,+svm,+npt,+cx16,+popcnt,+ssse3,+sse4.1,+sse4.2";
 
 /// Emulated machines are slow enough to miss systemd's deadlines.
 const KERNEL_ARGUMENTS: &str = "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off \
@@ -37,8 +41,14 @@ pub fn check() -> Result<()> {
         create.args(["create", "-f", "qcow2", "-F", "raw", "-b"]);
         output(create.arg(image.folder().join("disk")).arg(overlay))?;
     }
-    boot(GUEST, "guest-install", &[&guest, &test], &work)?;
-    boot(HOST, "host", &[&host, &test, &guest], &work)
+    let alone = "-m 4G";
+    boot(GUEST, "guest-install", &[&guest, &test], alone, &work)?;
+    boot(HOST, "host", &[&host, &test, &guest], alone, &work)?;
+
+    let (_backend, socket) = Server::start("backend")?;
+    let mut attach = Command::new(Dist::find()?.margay());
+    let device = output(attach.args(["attach", "qemu", "--socket-path"]).arg(socket))?;
+    boot(GUEST, "guest-use", &[&guest, &test], &device, &work)
 }
 
 /// The disk with the scripts and all that they use.
@@ -77,12 +87,12 @@ fn make_test_disk(work: &Path) -> Result<PathBuf> {
 }
 
 /// Boots a machine, which runs the script `stage` and powers off.
-fn boot(image: Image, stage: &str, disks: &[&Path], work: &Path) -> Result<()> {
+fn boot(image: Image, stage: &str, disks: &[&Path], options: &str, work: &Path) -> Result<()> {
     let mut qemu = Command::new("timeout");
-    // Emulation offers the host a KVM for its guest, whatever this machine has.
     qemu.args(["--foreground", LIMIT, "qemu-system-x86_64"]);
-    qemu.args(["-accel", "tcg", "-cpu", "max"]);
-    qemu.args(["-machine", "q35", "-smp", "2", "-m", "4G", "-nodefaults"]);
+    qemu.args(["-accel", "tcg", "-cpu", CPU]);
+    qemu.args(["-machine", "q35", "-smp", "2", "-nodefaults"]);
+    qemu.args(options.split_whitespace().filter(|word| *word != "\\"));
     qemu.args(["-display", "none", "-no-reboot"]);
     qemu.arg("-kernel").arg(image.folder().join("kernel"));
     qemu.arg("-initrd").arg(image.folder().join("initrd"));

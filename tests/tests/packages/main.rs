@@ -5,11 +5,14 @@ mod contents;
 mod debian;
 mod old_glibc;
 
-use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use margay_tests::{Dist, Error, OnFile, Result, repository, run_trials, trial};
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
 
 fn main() -> std::process::ExitCode {
     let slow = |name, test: fn() -> Result<()>| trial(name, test).with_ignored_flag(true);
@@ -59,4 +62,36 @@ fn runs_its_sample(margay: &mut Command) -> Result<()> {
     let said = output(margay.args(["run", "--gpu=cpu", "--gpu=cpu", "margay-sample"]))?;
     assert_eq!(said.matches("PASSED").count(), 2, "{said}");
     Ok(())
+}
+
+/// `margay backend` or `margay serve` with a CPU device, until it is dropped.
+struct Server {
+    process: Child,
+    _folder: TempDir,
+}
+
+impl Server {
+    /// Returns it with its socket, once that exists.
+    fn start(command: &str) -> Result<(Self, PathBuf)> {
+        let (margay, folder) = (Dist::find()?.margay(), TempDir::new().unwrap());
+        let socket = folder.path().join("socket");
+        let mut server = Command::new(&margay);
+        server.args([command, "--gpu=cpu", "--socket-path"]);
+        let server = Self {
+            process: server.arg(&socket).spawn().on_file(margay)?,
+            _folder: folder,
+        };
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while !socket.exists() && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(10));
+        }
+        Ok((server, socket))
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = kill_process(Pid::from_child(&self.process), Signal::TERM);
+        let _ = self.process.wait();
+    }
 }

@@ -1,13 +1,12 @@
 //! The distribution on the oldest glibc that it is for.
 
+use std::env;
 use std::path::Path;
-use std::process::{Child, Command};
-use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::process::Command;
 
-use margay_tests::{Dist, Error, OnFile, Result, glibc};
+use margay_tests::{Dist, Error, Result, glibc};
 
-use crate::output;
+use crate::{Server, output};
 
 fn dist() -> Result<Dist> {
     if !glibc::sysroot().exists() {
@@ -31,28 +30,10 @@ pub fn symbols() -> Result<()> {
     Ok(())
 }
 
-struct Server(Child);
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let pid = rustix::process::Pid::from_child(&self.0);
-        let _ = rustix::process::kill_process(pid, rustix::process::Signal::TERM);
-        let _ = self.0.wait();
-    }
-}
-
 /// Runs programs with that glibc's own loader and libraries, against `margay serve`.
 pub fn sample() -> Result<()> {
-    let (dist, work) = (dist()?, tempfile::tempdir().unwrap());
-    let socket = work.path().join("socket");
-    let mut serve = Command::new(dist.margay());
-    serve.args(["serve", "--gpu=cpu", "--socket-path"]);
-    let _server = Server(serve.arg(&socket).spawn().on_file(dist.margay())?);
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while !socket.exists() && Instant::now() < deadline {
-        thread::sleep(Duration::from_millis(10));
-    }
-
+    let dist = dist()?;
+    let (_server, socket) = Server::start("serve")?;
     let (old, ours) = (glibc::sysroot().join("lib64"), dist.libraries());
     let folders = env::join_paths([&old, &glibc::folder().join("lib"), &ours]).unwrap();
     let on_old_glibc = |program: &Path| {
