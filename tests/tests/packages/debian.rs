@@ -19,9 +19,11 @@ const LIMIT: &str = "1h";
 /// With AMD's virtualization, so that the host has KVM whatever this machine has.
 const CPU: &str = "qemu64,+svm,+npt,+cx16,+popcnt,+ssse3,+sse4.1,+sse4.2";
 
-/// Emulated machines are slow enough to miss systemd's deadlines.
+/// Emulated machines are slow enough to miss systemd's deadlines, and need none of podman's services.
 const KERNEL_ARGUMENTS: &str = "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off \
-    cryptomgr.notests no_timer_check tsc=reliable systemd.default_timeout_start_sec=900";
+    cryptomgr.notests no_timer_check tsc=reliable systemd.default_timeout_start_sec=900 \
+    systemd.mask=podman.service systemd.mask=podman-auto-update.service \
+    systemd.mask=podman-restart.service";
 
 pub fn check() -> Result<()> {
     if ![GUEST, HOST]
