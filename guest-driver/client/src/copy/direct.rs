@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::boxes::{Pieces, device_side, moved};
-use super::{Order, Side};
+use super::{Order, Side, pieces};
 use crate::call::Wait;
 use crate::far::Far;
 use crate::session::Session;
@@ -155,13 +155,6 @@ impl End {
     }
 }
 
-/// The offset and length of each call's part of a copy.
-fn legs(len: usize) -> impl Iterator<Item = (usize, usize)> {
-    (0..len)
-        .step_by(LEG_LEN)
-        .map(move |offset| (offset, LEG_LEN.min(len - offset)))
-}
-
 /// Copies between a GPU and far memory that its site reaches.
 pub fn with_far(
     session: &Session,
@@ -175,7 +168,7 @@ pub fn with_far(
     let track = home.for_end(session, gpu.context, order)?;
     far.note_use(track.site());
     track.await_turn(home, order)?;
-    legs(len).try_for_each(|leg| gpu.ship(track, leg, far.place, is_outward))?;
+    pieces(len, LEG_LEN).try_for_each(|leg| gpu.ship(track, leg, far.place, is_outward))?;
     match order.is_blocking {
         true => track.run(api::cuStreamSynchronize),
         false => home.follow(track),
@@ -232,7 +225,7 @@ pub fn linear(session: &'static Session, [to, from]: [End; 2], len: usize, order
     to.confirm(session, len).and(from.confirm(session, len))?;
     between(session, [to.context, from.context], order, |tracks| {
         let places = meetings(tracks, session.paths.keys_for(len));
-        legs(len).try_for_each(|leg| {
+        pieces(len, LEG_LEN).try_for_each(|leg| {
             from.ship(tracks[1], leg, places[1], true)?;
             to.ship(tracks[0], leg, places[0], false)
         })?;
@@ -250,11 +243,11 @@ pub fn boxed(
     let side =
         |end: usize, given| thread::within(contexts[end], || device_side(session, whole, given));
     let sides = [side(0, &whole.destination)?, side(1, &whole.source)?];
-    let pieces = Pieces::of(whole, CHUNK_LEN);
+    let parts = Pieces::of(whole, CHUNK_LEN);
     between(session, contexts, order, |tracks| {
         // Backwards, so that a copy which runs past its end fails before it has changed anything.
-        for index in (0..pieces.count()).rev() {
-            let (origin, piece) = pieces.get(index, HostPtr::NULL);
+        for index in (0..parts.count()).rev() {
+            let (origin, piece) = parts.get(index, HostPtr::NULL);
             let places = meetings(tracks, session.paths.keys_for(CHUNK_LEN));
             for (end, outward) in [(1, 1), (0, 0)] {
                 let (side, mut verdict) = (moved(sides[end], origin), 0);

@@ -9,7 +9,7 @@ use margay_wire::far::{Errand, MAX_MOVE_LEN};
 use super::across::{self, context_at};
 use super::direct::{self, End};
 use super::staging::{self, Pace, piece_len};
-use super::{Claim, Order, Side, copy_linear};
+use super::{Claim, Order, Side, copy_linear, pieces};
 use crate::api::cuStreamSynchronize;
 use crate::call::Wait;
 use crate::far::{self, Far, is_far};
@@ -23,13 +23,6 @@ fn await_turn(order: Order) -> Result {
         true => Ok(()),
         false => cuStreamSynchronize(order.stream),
     }
-}
-
-/// The offset and length of each piece of a copy.
-fn pieces(len: usize, step: usize) -> impl Iterator<Item = (usize, usize)> {
-    (0..len)
-        .step_by(step)
-        .map(move |offset| (offset, step.min(len - offset)))
 }
 
 /// # Safety

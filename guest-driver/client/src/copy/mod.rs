@@ -33,6 +33,13 @@ pub fn note_sync_memops(is_asked: bool) {
     SYNC_MEMOPS.fetch_or(is_asked, Ordering::Relaxed);
 }
 
+/// The offset and length of each piece of a copy.
+fn pieces(len: usize, step: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..len)
+        .step_by(step)
+        .map(move |offset| (offset, step.min(len - offset)))
+}
+
 /// Which stream a copy is ordered in, and whether it is the form without `Async`.
 #[derive(Clone, Copy)]
 pub struct Order {
