@@ -1,4 +1,4 @@
-//! libvirt's QEMU driver, embedded in `virsh`, so that no daemon runs and no domain is left.
+//! libvirt, as a session daemon of the test's own.
 
 use margay_tests::{Result, Trial};
 use margay_vm::KERNEL_ARGUMENTS;
@@ -10,8 +10,8 @@ use crate::slow;
 /// The file that these tests boot.
 pub const FILE: &str = "libvirt.xml";
 /// To libvirt, root would mean the system's users and folders.
-const VIRSH: &str = "HOME=$PWD XDG_RUNTIME_DIR=$PWD unshare --map-user=1000 --map-group=1000 \
-    virsh --connect qemu:///embed?root=$PWD/virt";
+const DAEMON: &str = "env HOME=$PWD XDG_RUNTIME_DIR=$PWD unshare --map-user=1000 --map-group=1000 /usr/sbin/libvirtd";
+const VIRSH: &str = "virsh --connect qemu+unix:///session?socket=$PWD/libvirt/libvirt-sock";
 
 pub fn trials() -> Vec<Trial> {
     vec![
@@ -47,9 +47,11 @@ fn define(edit: impl Fn(String) -> String) -> Result<(Domain, String)> {
         .replace("</os>", &boot)
         .replace("<serial type='pty'/>", &serial);
     lab.write(FILE, &edit(text))?;
+    lab.sh("truncate -s 1M guest.img; mkfifo serial.in serial.out; mkdir libvirt")?;
+    lab.write("libvirt/qemu.conf", "stdio_handler = \"file\"\n")?;
+    lab.spawn("libvirtd", DAEMON)?;
     lab.sh(&format!(
-        "truncate -s 1M guest.img; mkfifo serial.in serial.out; mkdir -p virt/etc
-         echo 'stdio_handler = \"file\"' >virt/etc/qemu.conf; {VIRSH} define {FILE}"
+        "until [ -S libvirt/libvirt-sock ]; do sleep 0.1; done; {VIRSH} define {FILE}"
     ))?;
     Ok((Domain(lab), socket))
 }
@@ -101,7 +103,7 @@ fn edited() -> Result<()> {
     vm.works()?;
 
     lab.sh(&format!(
-        "{VIRSH} 'detach-device-alias guest ua-margay --live'
+        "{VIRSH} detach-device-alias guest ua-margay --live
          while {VIRSH} dumpxml guest | grep -q ua-margay; do sleep 1; done"
     ))?;
     vm.run("! test -e /dev/margay0")?;

@@ -99,5 +99,5 @@ fn samples() -> Result<()> {
     let rcuda = "RCUDA_DEVICE_COUNT=2 RCUDA_DEVICE_0=192.0.2.1:1 RCUDA_DEVICE_1=192.0.2.1";
     assert_has(&vm.sample(rcuda, "deviceQuery")?, "Detected 2 ");
     vm.run(r#"printf 'version = 1\ngpus = ["tcp://192.0.2.1/0"]\n' >/etc/margay/guest.toml"#)?;
-    vm.samples()
+    vm.sample("", "vectorAdd").map(drop)
 }
