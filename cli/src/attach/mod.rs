@@ -17,13 +17,13 @@ const MAX_SOCKET_PATH: usize = 107;
 #[derive(Debug, clap::Args)]
 pub struct Args {
     #[command(subcommand)]
-    hypervisor: Hypervisor,
+    hypervisor: Stack,
     #[command(flatten)]
     vm: VmArgs,
 }
 
 #[derive(Debug, clap::Subcommand)]
-enum Hypervisor {
+enum Stack {
     /// Options for QEMU's command line, quoted for a shell
     Qemu(qemu::Args),
     /// Elements for a domain's XML, or with --domain the whole of it
@@ -93,10 +93,10 @@ pub fn run(Args { hypervisor, vm }: &Args) -> Result<ExitCode> {
         "a running VM keeps its RAM: with --hotplug, leave out --memory, --numa and --huge-pages"
     );
     let text = match hypervisor {
-        Hypervisor::Qemu(args) => qemu::definition(args, vm),
-        Hypervisor::Libvirt(args) => libvirt::definition(args, vm),
-        Hypervisor::Proxmox(args) => qemu::for_proxmox(args, vm),
-        Hypervisor::CloudHypervisor(args) => cloud_hypervisor::definition(args, vm),
+        Stack::Qemu(args) => qemu::definition(args, vm),
+        Stack::Libvirt(args) => libvirt::definition(args, vm),
+        Stack::Proxmox(args) => qemu::for_proxmox(args, vm),
+        Stack::CloudHypervisor(args) => cloud_hypervisor::definition(args, vm),
     }?;
     println!("{}", text.trim_end());
     Ok(ExitCode::SUCCESS)
