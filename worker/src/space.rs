@@ -8,16 +8,20 @@ use margay_wire::sites::Seat;
 use margay_wire::window::Window;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 
-/// Reserves the window up to this site's slice, and every free address above that slice.
+/// NVIDIA's driver wants the addresses below this for itself, and gives none of them out.
+const DRIVERS_OWN_END: u64 = 0x3_0020_0000;
+
+/// Reserves every free address outside this site's slice of the window, but for the driver's own.
 ///
-/// Linux gives out the highest free addresses first, so the slice comes next. Call this while no
-/// other thread can be mapping memory.
+/// Linux gives out the highest free addresses first, and NVIDIA's driver looks for the lowest for
+/// its pools, so both come to the slice. Call this while no other thread can be mapping memory.
 pub fn confine_to(window: Window, seat: Seat) -> io::Result<()> {
     let slice = window.device_slice(seat);
     reserve(window.all().start..slice.start)?;
-    gaps(&fs::read_to_string("/proc/self/maps")?, slice.end)
-        .into_iter()
-        .try_for_each(reserve)
+    let maps = fs::read_to_string("/proc/self/maps")?;
+    let below = gaps(&maps, DRIVERS_OWN_END).into_iter();
+    let below = below.filter(|gap| gap.end <= slice.start);
+    below.chain(gaps(&maps, slice.end)).try_for_each(reserve)
 }
 
 /// The unmapped ranges from `floor` up, except the one into which the stack grows.

@@ -1,5 +1,5 @@
 /* Pointers mean the same in a client and its worker only if the driver can be steered into a window
- * of addresses, by leaving nothing free above it. */
+ * of addresses, by leaving nothing free above or below it. */
 #include <stdint.h>
 #include <sys/mman.h>
 
@@ -25,6 +25,13 @@ static int fill_above_window(void) {
     return mappings;
 }
 
+/* The driver looks for its pools' addresses from the bottom up, above a range that it keeps. */
+static void fill_below_window(void) {
+    const uintptr_t start = 0x300200000;
+    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED_NOREPLACE;
+    EXPECT(mmap((void *)start, WINDOW_START - start, PROT_NONE, flags, -1, 0) != MAP_FAILED);
+}
+
 static int is_outside(const char *what, CUdeviceptr address) {
     int outside = address < WINDOW_START || address >= WINDOW_END;
     FINDING("%s is at %#llx, %s the window", what, address, outside ? "OUTSIDE" : "inside");
@@ -38,6 +45,7 @@ CASE(what_the_driver_maps_falls_inside_the_window) {
     void *host;
     int strays = 0;
     FINDING("%d mappings fill the space above the window", fill_above_window());
+    fill_below_window();
     start_cuda();
 
     CHECK(cuMemAlloc(&address, 256));
