@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::process::Command;
 
+use crate::plot::{Plot, Point};
 use crate::side::Side;
 use crate::{Error, Work, median, ping_pong};
 
@@ -96,8 +97,8 @@ pub fn compare_calls(
     Ok(())
 }
 
-/// Prints the speed of copies.
-pub fn compare_copies(plan: Plan, sides: Sides<'_>) -> Result<(), Error> {
+/// Prints the speed of copies, and returns it as a picture.
+pub fn compare_copies(plan: Plan, sides: Sides<'_>) -> Result<Plot, Error> {
     let [mut native, mut margay] = sides.start()?;
     let mut out = io::stdout();
     writeln!(
@@ -105,6 +106,7 @@ pub fn compare_copies(plan: Plan, sides: Sides<'_>) -> Result<(), Error> {
         "{:<36}{:>10}{:>10}{:>11}",
         "GB/s", "native", "Margay", "of native"
     )?;
+    let mut points = Vec::new();
     for (work, len) in Work::copies(plan.largest_copy) {
         let turn = || Ok([native.time(work)?, margay.time(work)?]);
         let medians = medians(plan.for_copy(len), turn)?;
@@ -114,6 +116,8 @@ pub fn compare_copies(plan: Plan, sides: Sides<'_>) -> Result<(), Error> {
             "{work:<36}{alone:>10.2}{through:>10.2}{:>10.0}%",
             100.0 * through / alone
         )?;
+        let speeds = [alone, through];
+        points.push(Point { work, speeds });
     }
-    Ok(())
+    Ok(Plot(points))
 }

@@ -1,9 +1,11 @@
 //! The parts of `margay bench` that use a GPU of this host.
 
 use std::ffi::OsStr;
+use std::fs;
+use std::path::Path;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use margay_abi::visible_devices;
 use margay_bench::{
     Plan, Sides, compare_calls, compare_copies, compare_counts, compare_under_load, compare_upkeep,
@@ -64,12 +66,12 @@ impl Ground {
         through_margay(self.installation.program(), &options)
     }
 
-    fn compare(
+    fn compare<T>(
         &self,
         plan: Plan,
         subject: &str,
-        comparison: impl FnOnce(Plan, Sides<'_>) -> Result<(), margay_bench::Error>,
-    ) -> Result<()> {
+        comparison: impl FnOnce(Plan, Sides<'_>) -> Result<T, margay_bench::Error>,
+    ) -> Result<T> {
         let size = format!("--largest-copy={}", plan.largest_copy);
         let native = &|| {
             let (mut command, first) = (self.bench("--serve"), self.node.devices().first());
@@ -98,8 +100,11 @@ pub fn calls(plan: Plan, gpu: &GpuSpec) -> Result<()> {
     Ok(())
 }
 
-pub fn copies(plan: Plan, gpu: &GpuSpec) -> Result<()> {
-    Ground::new(gpu)?.compare(plan, "Copies", compare_copies)
+pub fn copies(plan: Plan, gpu: &GpuSpec, picture: Option<&Path>) -> Result<()> {
+    let plot = Ground::new(gpu)?.compare(plan, "Copies", compare_copies)?;
+    picture.map_or(Ok(()), |path| {
+        fs::write(path, plot.to_string()).with_context(|| format!("cannot write {path:?}"))
+    })
 }
 
 pub fn load(plan: Plan) -> Result<()> {

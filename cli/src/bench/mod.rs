@@ -41,6 +41,9 @@ pub struct Args {
     /// Measure only these parts
     #[arg(long, value_name = "PART", value_delimiter = ',', default_values = ["local", "loopback"])]
     only: Vec<Part>,
+    /// Draw the speed of copies against their size in this SVG file
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["link", "shares"])]
+    plot: Option<PathBuf>,
     /// Take few samples and skip the largest copies, to check that it all works
     #[arg(long)]
     quick: bool,
@@ -125,18 +128,21 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             keys: Some(keys),
             ..
         } => remote::measure_link(plan, gpu, keys, args.peer_port)?,
-        Args { gpu, only, .. } => only.iter().try_for_each(|&part| measure(plan, gpu, part))?,
+        Args { only, .. } => only
+            .iter()
+            .try_for_each(|&part| measure(plan, args, part))?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn measure(plan: Plan, gpu: &GpuSpec, part: Part) -> Result<()> {
+fn measure(plan: Plan, args: &Args, part: Part) -> Result<()> {
+    let gpu = &args.gpu;
     match part {
         Part::Local => [Part::Calls, Part::Copies, Part::Load, Part::Upkeep]
             .into_iter()
-            .try_for_each(|part| measure(plan, gpu, part)),
+            .try_for_each(|part| measure(plan, args, part)),
         Part::Calls => local::calls(plan, gpu),
-        Part::Copies => local::copies(plan, gpu),
+        Part::Copies => local::copies(plan, gpu, args.plot.as_deref()),
         Part::Load => local::load(plan),
         Part::Upkeep => local::upkeep(plan, gpu),
         Part::Guest => local::guest(plan, gpu),
