@@ -259,6 +259,12 @@ pub struct LinearCopy {
     pub blocking: u64,
 }
 
+impl LinearCopy {
+    /// A value of `blocking` for a buffer that `margayPinStaging` has taken: the copy is queued on
+    /// its stream, and is over when its call returns.
+    pub const AWAITED: u64 = 2;
+}
+
 /// A function of the client's, and the occasion for calling it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]

@@ -23,8 +23,9 @@ const MAX_REMEMBERED: usize = 4096;
 const KEPT_CAPACITY: usize = 1 << 20;
 
 /// The calls that the client can do without, on a host that is too old to know them.
-const DISPENSABLE: [Call; 4] = [
+const DISPENSABLE: [Call; 5] = [
     calls::margayErrand,
+    calls::margayPinStaging,
     calls::margayCountManaged,
     calls::margayLoadShelvedModule,
     calls::margayLoadShelvedLibrary,

@@ -24,8 +24,8 @@ pub struct Lane {
     patience: Patience,
     /// The position of the last command sent.
     pub last: Position,
-    /// Made at the first large copy of pageable memory.
-    pub staging: Option<Staging>,
+    /// The plain ring and the pinned one, each made when it is first needed.
+    pub staging: [Option<Staging>; 2],
     _memory: Block,
 }
 
@@ -60,7 +60,7 @@ impl Lane {
             bells,
             patience: Patience::new(channel.is_remote),
             last: 0,
-            staging: None,
+            staging: [None, None],
             _memory: memory,
         })
     }

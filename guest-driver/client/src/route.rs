@@ -133,7 +133,6 @@ impl Request {
     }
 
     /// Chooses the site, and makes the arguments its own. Returns it, and the context to use there.
-    #[cold]
     pub fn resolve(
         &mut self,
         session: &'static Session,

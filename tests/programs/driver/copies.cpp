@@ -280,3 +280,25 @@ CASE(freeing_host_memory_waits_for_the_copy_that_reads_it) {
         EXPECT_ON_DEVICE(memory, source.data, MiB);
     }
 }
+
+// Long enough to be staged differently from short ones, where they are staged.
+CASE(long_pageable_copies_keep_their_place_in_any_stream_and_outlast_a_context) {
+    const size_t count = 3 * MiB + 1, size = count * sizeof(uint32_t);
+    uint32_t *sent = (uint32_t *)malloc(size), *seen = (uint32_t *)malloc(size);
+    start();
+    for (uint32_t round = 1; round <= 2; round++) {
+        CUcontext own;
+        CUstream stream;
+        CHECK(cuCtxCreate(&own, 0, device));
+        CHECK(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+        CUdeviceptr words = allocate(size);
+        for (size_t index = 0; index < count; index++) sent[index] = index * round;
+        CHECK(cuMemsetD32Async(words, 7, count, stream));
+        CHECK(cuMemcpyHtoDAsync(words, sent, size, stream));
+        CHECK(cuMemsetD32Async(words, sent[0] = 9, 1, stream));
+        CHECK(cuMemcpyDtoHAsync(seen, words, size, stream));
+        CHECK(cuStreamSynchronize(stream));
+        EXPECT_BYTES(seen, sent, size);
+        CHECK(cuCtxDestroy(own));
+    }
+}

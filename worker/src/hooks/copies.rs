@@ -3,9 +3,11 @@
 
 use margay_abi::*;
 use margay_wire::messages::LinearCopy;
+use parking_lot::Mutex;
 
 use super::remote::{carry_staged, is_absent, with_box_present};
 use crate::frame::Frame;
+use crate::visit::Relaxed;
 
 /// Calls the form of a function that the client's program called: blocking on either default
 /// stream, or asynchronous on any stream.
@@ -72,6 +74,18 @@ pub fn margayCopy(frame: &mut Frame<'_>, copy: &LinearCopy, stream: Stream) -> R
     if is_absent(frame, destination) || is_absent(frame, source) {
         return carry_staged(frame, copy, stream);
     }
+    if blocking == LinearCopy::AWAITED {
+        margayCopy(
+            frame,
+            &LinearCopy {
+                blocking: 0,
+                ..*copy
+            },
+            stream,
+        )?;
+        // SAFETY: the handle is the driver's.
+        return unsafe { frame.driver().cuStreamSynchronize(stream) };
+    }
     frame.client.account.count_copy(frame.driver(), len);
     let memory = &frame.client.memory;
     let host = |address| {
@@ -112,6 +126,31 @@ pub fn margayCopy(frame: &mut Frame<'_>, copy: &LinearCopy, stream: Stream) -> R
             ),
         }
     }
+}
+
+/// Registers a thread's staging buffers, unless they are. They are Margay's own and no part of the
+/// tenant's quota, so their size and number are bounded here.
+pub fn margayPinStaging(frame: &mut Frame<'_>, address: u64, len: usize) -> Result {
+    const MOST_BYTES: usize = 2 << 20;
+    const MOST_REGISTRATIONS: usize = 64;
+    static REGISTERED: Mutex<Vec<u64>> = Mutex::new(Vec::new());
+
+    let (driver, memory) = (frame.driver(), &frame.client.memory);
+    if memory.registrant(address).is_some() {
+        return Ok(());
+    }
+    let mut registered = REGISTERED.lock();
+    registered.retain(|&start| memory.registrant(start).is_some());
+    if len > MOST_BYTES || registered.len() >= MOST_REGISTRATIONS {
+        return Err(Status::OUT_OF_MEMORY);
+    }
+    let _relaxed = Relaxed::new(driver);
+    let start = memory.begin_registration(address, len, frame.context)?;
+    // SAFETY: the range is the client's shared memory, and cannot be unmapped while it is registered.
+    unsafe { driver.cuMemHostRegister_v2(start, len, flags::host_register::PORTABLE) }
+        .inspect_err(|_| memory.end_registration(address))?;
+    registered.push(address);
+    Ok(())
 }
 
 pub fn margayUpload(

@@ -9,7 +9,7 @@ use margay_wire::messages::CaptureInfo;
 use margay_wire::sites::Site;
 
 use super::across::{self, Ends};
-use super::staging::{self, Pace, piece_len};
+use super::staging::{self, Pace, Ring, piece_len};
 use super::{Claim, Order, Side, far};
 use crate::api::cuStreamSynchronize;
 use crate::call::Wait;
@@ -195,7 +195,7 @@ pub unsafe fn copy_box(copy: &Memcpy3D, order: Order) -> Result {
             order.run(session, sides, order.is_blocking, || {
                 staging::upload(
                     session,
-                    site,
+                    Ring::plain(site),
                     Pace {
                         is_valid: false,
                         blocks: true,
@@ -241,7 +241,7 @@ pub unsafe fn copy_box(copy: &Memcpy3D, order: Order) -> Result {
                 };
                 staging::download(
                     session,
-                    site,
+                    Ring::plain(site),
                     false,
                     pieces.count(),
                     ask,

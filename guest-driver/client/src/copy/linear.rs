@@ -6,7 +6,7 @@ use margay_abi::{Context, CopySide, HostPtr, Memcpy3D, MemoryType, MemsetNodePar
 use margay_wire::messages::LinearCopy;
 
 use super::across::{self, Ends};
-use super::staging::{self, Pace, piece_len};
+use super::staging::{self, Pace, Ring, piece_len};
 use super::{Claim, Order, Side, copy_box, far};
 use crate::api::cuStreamSynchronize;
 use crate::call::Wait;
@@ -156,6 +156,20 @@ pub unsafe fn copy_linear(
     }
 }
 
+/// The ring for a copy of pageable memory, the length of its pieces, and the form of each.
+fn staged(
+    session: &'static Session,
+    mut copy: LinearCopy,
+    order: Order,
+) -> (Ring, usize, LinearCopy) {
+    let site = site_of_stream(order.stream);
+    let ring = Ring::for_copy(session, site, copy.len);
+    if ring.is_pinned && !order.is_blocking {
+        copy.blocking = LinearCopy::AWAITED;
+    }
+    (ring, piece_len(session, site), copy)
+}
+
 /// The offset and length of a piece of a copy.
 fn piece(copy: &LinearCopy, step: usize, index: usize) -> (usize, usize) {
     let offset = index * step;
@@ -184,11 +198,10 @@ fn upload(
         is_valid,
         blocks: order.is_blocking,
     };
-    let site = site_of_stream(order.stream);
-    let step = piece_len(session, site);
+    let (ring, step, copy) = staged(session, copy, order);
     staging::upload(
         session,
-        site,
+        ring,
         pace,
         copy.len.div_ceil(step),
         |index, buffer, wait| {
@@ -234,8 +247,7 @@ unsafe fn download(
             order.is_blocking.into(),
         );
     }
-    let site = site_of_stream(order.stream);
-    let step = piece_len(session, site);
+    let (ring, step, copy) = staged(session, copy, order);
     let ask = |index, buffer: HostPtr, wait| {
         let (offset, len) = piece(&copy, step, index);
         let source = copy.source.wrapping_add(offset as u64);
@@ -259,7 +271,7 @@ unsafe fn download(
                 .copy_to_nonoverlapping(destination.cast::<u8>().add(offset), len)
         };
     };
-    staging::download(session, site, is_valid, copy.len.div_ceil(step), ask, store)
+    staging::download(session, ring, is_valid, copy.len.div_ceil(step), ask, store)
 }
 
 /// Sets elements to a value. A pitch of zero and a height of one make it a linear memset.
