@@ -38,6 +38,6 @@ fn a_loop_of_launches_copies_and_events_takes_none() -> Result<()> {
     let trace = trace("client.cpp", "none", "steady_loop")?;
     let rounds = trace.split("loop\n").nth(1).unwrap();
     let waited = rounds.lines().find(|line| !line.ends_with(", waits: 0"));
-    assert_eq!((waits(rounds).len(), waited), (999 * 7, None));
+    assert_eq!((waits(rounds).len(), waited), (999 * 8, None));
     Ok(())
 }

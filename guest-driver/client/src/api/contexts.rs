@@ -43,7 +43,7 @@ static PRIMARY_TURN: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
 pub fn cuDevicePrimaryCtxRetain(primary: Out<'_, Context>, device: Device) -> Result {
     let session = session()?;
     let _turn = PRIMARY_TURN.lock();
-    forward::cuDevicePrimaryCtxRetain(primary, device)?;
+    changing_state(forward::cuDevicePrimaryCtxRetain(primary, device))?;
     let mut registry = session.registry.write();
     let before = registry
         .contexts
@@ -65,7 +65,7 @@ pub fn cuDevicePrimaryCtxRetain(primary: Out<'_, Context>, device: Device) -> Re
 pub fn cuDevicePrimaryCtxRelease_v2(device: Device) -> Result {
     let session = session()?;
     let _turn = PRIMARY_TURN.lock();
-    forward::cuDevicePrimaryCtxRelease_v2(device)?;
+    changing_state(forward::cuDevicePrimaryCtxRelease_v2(device))?;
     update_primary(session, device, |info| {
         info.retained = info.retained.map(|count| count.saturating_sub(1));
         info.is_active &= info.retained != Some(0);
@@ -76,9 +76,16 @@ pub fn cuDevicePrimaryCtxRelease_v2(device: Device) -> Result {
 pub fn cuDevicePrimaryCtxReset_v2(device: Device) -> Result {
     let session = session()?;
     let _turn = PRIMARY_TURN.lock();
-    forward::cuDevicePrimaryCtxReset_v2(device)?;
+    changing_state(forward::cuDevicePrimaryCtxReset_v2(device))?;
     update_primary(session, device, |info| info.is_active = false);
     Ok(())
+}
+
+/// Passes on the outcome of a call that may have changed a primary context's state. That is
+/// otherwise answered from memory, since PyTorch asks for it several times for each launch.
+fn changing_state(outcome: Result) -> Result {
+    crate::call::forget_repeats();
+    outcome
 }
 
 fn note_flags(flags: u32) {
@@ -87,12 +94,12 @@ fn note_flags(flags: u32) {
 
 pub fn cuDevicePrimaryCtxSetFlags_v2(device: Device, flags: u32) -> Result {
     note_flags(flags);
-    forward::cuDevicePrimaryCtxSetFlags_v2(device, flags)
+    changing_state(forward::cuDevicePrimaryCtxSetFlags_v2(device, flags))
 }
 
 pub fn cuCtxSetFlags(flags: u32) -> Result {
     note_flags(flags);
-    forward::cuCtxSetFlags(flags)
+    changing_state(forward::cuCtxSetFlags(flags))
 }
 
 pub fn cuCtxCreate_v3(

@@ -22,6 +22,9 @@ CASE(steady_loop) {
     for (uint32_t i = 0; i < 1000; i++) {
         if (i == 1) fputs("loop\n", stderr);
         ones[i] = 1;
+        unsigned flags;
+        int is_active;
+        CHECK(cuDevicePrimaryCtxGetState(device, &flags, &is_active));
         CHECK(cuMemcpyHtoDAsync(words + 4 * i, ones + i, 4, stream));
         CHECK(Affine{words + 4 * i, words + 4 * i, 1, 10, i}.launch(stream));
         CHECK(cuEventRecord(event, stream));
