@@ -5,8 +5,9 @@
 //! whether polling has paid lately.
 
 use std::hint::spin_loop;
-use std::thread;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 /// Long enough for a sleeping peer to wake and answer.
 const LONGEST: Duration = Duration::from_micros(100);
@@ -21,6 +22,11 @@ const POLLS_PER_CLOCK_READ: u32 = 256;
 const TURN: Duration = Duration::from_micros(500);
 /// So no polling follows for this many times as long, which bounds the time that is lost.
 const CROWDED_FACTOR: u32 = 32;
+
+/// How long a call that is under way is polled for. Waking takes some 50 µs, which is 1% of this.
+const LINGERING: Duration = Duration::from_millis(5);
+/// With fewer cores, the work that is waited for may want this one.
+const CORES_TO_LINGER: usize = 4;
 
 /// One thread's memory of whether polling pays.
 #[derive(Debug)]
@@ -85,18 +91,35 @@ impl Patience {
         }
     }
 
+    /// Goes on after a [`poll`](Self::poll) that failed only because the call is a long one, if
+    /// there are cores to spare. Returns whether it is over.
+    pub fn linger(&mut self, ready: impl FnMut() -> bool) -> bool {
+        static HAS_CORES: LazyLock<bool> = LazyLock::new(|| {
+            thread::available_parallelism().is_ok_and(|cores| cores.get() >= CORES_TO_LINGER)
+        });
+        // If polling was skipped, the peer may have begun only by taking this core.
+        *HAS_CORES && self.budget >= SHORTEST && self.yield_for(LINGERING, ready)
+    }
+
+    fn poll_yielding(&mut self, ready: impl FnMut() -> bool) -> bool {
+        (self.limit()).is_some_and(|limit| self.yield_for(limit, ready))
+    }
+
     /// Lets other threads have this core before each look, and returns whether a look succeeded.
-    fn poll_yielding(&mut self, mut ready: impl FnMut() -> bool) -> bool {
+    fn yield_for(&mut self, limit: Duration, mut ready: impl FnMut() -> bool) -> bool {
         let started = Instant::now();
-        let is_crowded = self.crowded_until.is_some_and(|end| started < end);
-        let Some(limit) = self.limit().filter(|_| !is_crowded) else {
+        if self.crowded_until.is_some_and(|end| started < end) {
             return false;
-        };
+        }
+        let mut before = Duration::ZERO;
         loop {
             thread::yield_now();
             let waited = started.elapsed();
-            if waited >= TURN {
-                self.crowded_until = Some(started + waited.min(16 * TURN) * CROWDED_FACTOR);
+            let away = waited - mem::replace(&mut before, waited);
+            if away >= TURN {
+                self.crowded_until = Some(started + away.min(16 * TURN) * CROWDED_FACTOR);
+                self.lose();
+                return ready();
             }
             if waited >= limit {
                 self.lose();

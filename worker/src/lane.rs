@@ -182,6 +182,9 @@ impl Lane {
             self.send_part(ReplyHeader::default());
         } else if !header.has(Header::MORE) {
             self.place.await_turn(&header);
+            if !header.has(Header::DEFERRED) {
+                self.consumer.begin();
+            }
             recycle(&mut self.results);
             self.sent = 0;
             let reply = executor.execute(&header, &self.arguments, &mut self.results)?;

@@ -156,7 +156,10 @@ impl Lane {
         if self.producer.worker_dozes() && !is_done(&mut self.producer) {
             self.ring()?;
         }
-        if !self.patience.poll(|| is_done(&mut self.producer)) {
+        let is_over = self.patience.poll(|| is_done(&mut self.producer))
+            || (self.producer.has_begun(position)
+                && self.patience.linger(|| is_done(&mut self.producer)));
+        if !is_over {
             self.producer.request_wakeup(position);
             while !is_done(&mut self.producer) {
                 self.bells.wait().map_err(lost)?;

@@ -147,6 +147,13 @@ impl Consumer {
         Ok(header)
     }
 
+    /// Tells a client that waits for the command last read that its call is under way.
+    #[inline]
+    pub fn begin(&self) {
+        let begun = self.backlog.memory.counter(layout::BEGUN);
+        begun.store(self.next + 1, Ordering::Relaxed);
+    }
+
     /// Answers the command last read, before finishing it.
     ///
     /// # Panics

@@ -19,6 +19,9 @@ pub const CACHE_LINE: usize = 64;
 /// Non-zero while the worker naps: it will look again soon, but a client that waits should ring.
 pub const DOZING: usize = 0;
 
+/// One past the position of the last command that the worker has begun, of those that are waited for.
+pub const BEGUN: usize = 0x80;
+
 pub const AVAILABLE: usize = 0x1000;
 pub const AVAILABLE_INDEX: usize = AVAILABLE + 2;
 pub const AVAILABLE_RING: usize = AVAILABLE + 4;

@@ -151,6 +151,11 @@ impl Producer {
         position < self.finished
     }
 
+    /// Whether the worker has said that the call at `position` is under way.
+    pub fn has_begun(&self, position: Position) -> bool {
+        self.memory.counter(layout::BEGUN).load(Ordering::Relaxed) == position + 1
+    }
+
     /// Whether the reply to the command at `position` has come.
     #[inline]
     pub fn is_answered(&self, position: Position) -> bool {
