@@ -152,16 +152,29 @@ unsafe fn with_host(
     };
     let ask = |index, buffer: HostPtr, wait| transfer(buffer.address(), piece(index), wait);
     if !is_outward {
-        return staging::download(session, steward, true, count, ask, pass);
+        return staging::download(
+            session,
+            staging::Ring::plain(steward),
+            true,
+            count,
+            ask,
+            pass,
+        );
     }
     let pace = Pace {
         is_valid: true,
         blocks: true,
     };
-    staging::upload(session, steward, pace, count, |index, buffer, wait| {
-        pass(index, buffer);
-        ask(index, buffer, wait)
-    })
+    staging::upload(
+        session,
+        staging::Ring::plain(steward),
+        pace,
+        count,
+        |index, buffer, wait| {
+            pass(index, buffer);
+            ask(index, buffer, wait)
+        },
+    )
 }
 
 fn address_of(side: &CopySide) -> Option<u64> {

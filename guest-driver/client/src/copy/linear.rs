@@ -7,7 +7,7 @@ use margay_wire::messages::LinearCopy;
 
 use super::across::{self, Ends};
 use super::staging::{self, Pace, Ring, piece_len};
-use super::{Claim, Order, Side, copy_box, far};
+use super::{Claim, Order, Side, copy_box, far, streaming};
 use crate::api::cuStreamSynchronize;
 use crate::call::Wait;
 use crate::far::is_far;
@@ -266,9 +266,11 @@ unsafe fn download(
         let (offset, len) = piece(&copy, step, index);
         // SAFETY: a staging buffer holds a piece, and the caller vouches for the destination.
         unsafe {
-            buffer
-                .cast::<u8>()
-                .copy_to_nonoverlapping(destination.cast::<u8>().add(offset), len)
+            let (from, to) = (buffer.cast::<u8>(), destination.cast::<u8>().add(offset));
+            match copy.len >= streaming::SHORTEST {
+                true => streaming::copy(from, to, len),
+                false => ptr::copy_nonoverlapping(from, to, len),
+            }
         };
     };
     staging::download(session, ring, is_valid, copy.len.div_ceil(step), ask, store)

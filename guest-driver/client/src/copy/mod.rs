@@ -6,6 +6,7 @@ mod direct;
 mod far;
 mod linear;
 mod staging;
+mod streaming;
 
 use std::ops::Range;
 use std::sync::Arc;
