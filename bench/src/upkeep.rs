@@ -33,26 +33,39 @@ fn time_to_quiet(side: &mut Side, work: Work) -> Result<f64, Error> {
     Ok(seconds)
 }
 
-/// The wake-ups in a second and the MiB of a side that does nothing. The memory of a `margay run`
-/// is left out, since one serves any number of clients.
-fn idle(side: &Side, has_launcher: bool) -> Result<[f64; 2], Error> {
+/// The wake-ups in a second of a side that does nothing, and the MiB that one more such client
+/// takes. The first also fills the driver's cache of compiled code, and has its `margay run`.
+fn idle(side: &mut Side) -> Result<[f64; 2], Error> {
+    side.take_turn(Work::FirstKernel)?;
     sleep(SETTLING);
-    let all = family(side.id());
-    let switches = || all.iter().copied().map(processes::switches).sum::<u64>();
+    let root = side.id();
+    let switches = || {
+        family(root)
+            .into_iter()
+            .map(processes::switches)
+            .sum::<u64>()
+    };
+    let bytes = || {
+        family(root)
+            .into_iter()
+            .map(processes::memory)
+            .sum::<io::Result<u64>>()
+    };
     let before = switches();
     sleep(IDLING);
     let wakeups = switches().saturating_sub(before) as f64 / IDLING.as_secs_f64();
-    let own = all.iter().skip(has_launcher.into()).copied();
-    let bytes = own.map(processes::memory).sum::<io::Result<u64>>()?;
-    Ok([wakeups, bytes as f64 / f64::from(1 << 20)])
+
+    let with_one = bytes()?;
+    side.take_turn(Work::OneMore(Thing::Client, 1))?;
+    sleep(IDLING);
+    let added = bytes()?.saturating_sub(with_one);
+    Ok([wakeups, added as f64 / f64::from(1 << 20)])
 }
 
 /// Prints what starting a client costs, and what an idle one does.
 pub fn compare_upkeep(plan: Plan, sides: Sides<'_>) -> Result<(), Error> {
     let [mut native, mut margay] = sides.start()?;
-    native.take_turn(Work::FirstKernel)?;
-    margay.take_turn(Work::FirstKernel)?;
-    let (alone, through) = (idle(&native, false)?, idle(&margay, true)?);
+    let (alone, through) = (idle(&mut native)?, idle(&mut margay)?);
 
     let another = Work::OneMore(Thing::Client, 0);
     let cold = |side: &dyn Fn() -> _| {
