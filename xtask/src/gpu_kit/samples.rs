@@ -35,7 +35,11 @@ impl Kit {
             false => (basic.iter().cloned().chain(samples::all().filter(is_other))).collect(),
         };
 
-        let by_clang = self.add_builds("clang", &basic, build_all(&basic, Compiler::Margay))?;
+        // With nvcc these would have NVIDIA's runtime built in.
+        let (relinked, core): (Vec<_>, _) = core.into_iter().partition(links_runtime_statically);
+        let for_clang = [basic, relinked].concat();
+        let builds = build_all(&for_clang, Compiler::Margay);
+        let by_clang = self.add_builds("clang", &for_clang, builds)?;
         let (by_nvcc, with_libraries) = match Compiler::Nvcc(12).command_line() {
             Ok(_) => {
                 let runtime = cache::toolkit_dir(12).join("lib/libcudart.so.12");
@@ -101,6 +105,11 @@ impl Kit {
         fs::remove_dir_all(folder)?;
         Ok("its data is too large to carry")
     }
+}
+
+fn links_runtime_statically(sample: &Sample) -> bool {
+    let folder = cache::samples_dir().join("Samples").join(sample.path);
+    fs::read_to_string(folder.join("Makefile")).is_ok_and(|text| text.contains("-lcudart_static"))
 }
 
 /// Removes what running a sample does not need.
