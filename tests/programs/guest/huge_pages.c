@@ -42,6 +42,10 @@ CASE(small_allocations_share_pages_and_give_them_back) {
     enum { COUNT = 96, SIZE = 100000 };
     unsigned *blocks[COUNT];
     start();
+    /* A first use pins the library's own buffers, which stay. */
+    CHECK(cuMemHostAlloc((void **)blocks, SIZE, CU_MEMHOSTALLOC_DEVICEMAP));
+    kernel_reaches(*blocks);
+    CHECK(cuMemFreeHost(*blocks));
     size_t before = pinned_bytes();
     for (int round = 0; round < 2; round++) {
         for (unsigned i = 0; i < COUNT; i++) {
