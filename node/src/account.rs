@@ -160,7 +160,6 @@ impl Account {
 
     /// Records a client's worker.
     pub fn occupy(&mut self, slot: usize, pid: u32, pidfd: OwnedFd) {
-        self.ledger.slots[slot].worker.store(pid, Ordering::Relaxed);
         if let Some(member) = self.members.get_mut(&slot) {
             (member.pid, member.pidfd) = (pid, Some(pidfd));
             member.kill_if_doomed();

@@ -179,8 +179,6 @@ impl Usage {
 pub struct Slot {
     /// The client's process id where it runs, or zero if it has not said.
     pub pid: AtomicU32,
-    /// Its worker's process id.
-    pub worker: AtomicU32,
     /// The bytes that it has pinned.
     pub pinned: AtomicU64,
     /// By the GPU's position in the node.

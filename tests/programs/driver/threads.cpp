@@ -49,6 +49,7 @@ CASE(a_gate_opened_by_a_launch_in_another_stream) {
 }
 
 CASE(a_gate_opened_by_a_pageable_copy_in_a_new_stream) {
+    if (getenv("CHECK_ON_NVIDIA")) SKIP("NVIDIA's driver itself never returns from this");
     start();
     CUdeviceptr flag = new_word(0);
     check_gate(wait_for_value(flag), [&](CUstream) {

@@ -257,6 +257,9 @@ pub fn margayFill(
         width,
         height,
     } = fill;
+    // NVIDIA's driver does not notice if the rows go past the last address, and never returns.
+    let rows = pitch.checked_mul(height.saturating_sub(1));
+    (rows.and_then(|rows| at.checked_add(rows as u64))).ok_or(Status::INVALID_VALUE)?;
     let [low, high, ..] = value.to_le_bytes();
     let half = u16::from_le_bytes([low, high]);
     // SAFETY: the driver checks that the range is memory that a device can reach.
