@@ -42,7 +42,7 @@ pub enum Error {
     #[error(transparent)]
     Open(#[from] margay_abi::OpenError),
     /// A call failed.
-    #[error("a call failed with {0}")]
+    #[error("a call failed")]
     Call(#[from] margay_abi::Status),
     /// The work gave a wrong result.
     #[error("wrong result: {0}")]

@@ -15,7 +15,7 @@ use margay_node::{GpuSpec, Installation, Node};
 
 use super::through_margay;
 
-/// What a guest needs beside the memory that it pins.
+/// A guest may pin three quarters of its RAM, and is given this much beyond a margin for that.
 const GUEST_SPARE_BYTES: usize = 1 << 30;
 
 /// A driver and its first device, which both sides use.
@@ -122,7 +122,7 @@ pub fn guest(plan: Plan, gpu: &GpuSpec) -> Result<()> {
     ground.announce("In a guest");
     let memory = format!(
         "--memory={}M",
-        (plan.largest_pin * 5 / 4 + GUEST_SPARE_BYTES) >> 20
+        (plan.largest_pin * 3 / 2 + GUEST_SPARE_BYTES) >> 20
     );
     Ok(count_in_guest(plan, |largest_copy| {
         let mut command = ground.through_margay(&["--vm", &memory]);
