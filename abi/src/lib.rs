@@ -7,6 +7,7 @@
 #[macro_use]
 pub mod declare;
 
+pub mod advice;
 mod driver;
 mod enums;
 pub mod error_log;

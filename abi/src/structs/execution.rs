@@ -96,3 +96,32 @@ c_structs! {
 
 /// The value of a launch attribute, whose member follows from the attribute's id.
 pub type LaunchAttributeValue = Union<8>;
+
+impl DeviceProperties {
+    /// The properties of the device whose attributes `get` gives.
+    pub fn from_attributes(
+        get: impl Fn(DeviceAttribute) -> crate::Result<i32>,
+    ) -> crate::Result<Self> {
+        use DeviceAttribute as A;
+        Ok(Self {
+            max_threads_per_block: get(A::MAX_THREADS_PER_BLOCK)?,
+            max_threads_dim: [
+                get(A::MAX_BLOCK_DIM_X)?,
+                get(A::MAX_BLOCK_DIM_Y)?,
+                get(A::MAX_BLOCK_DIM_Z)?,
+            ],
+            max_grid_size: [
+                get(A::MAX_GRID_DIM_X)?,
+                get(A::MAX_GRID_DIM_Y)?,
+                get(A::MAX_GRID_DIM_Z)?,
+            ],
+            shared_mem_per_block: get(A::MAX_SHARED_MEMORY_PER_BLOCK)?,
+            total_constant_memory: get(A::TOTAL_CONSTANT_MEMORY)?,
+            simd_width: get(A::WARP_SIZE)?,
+            mem_pitch: get(A::MAX_PITCH)?,
+            regs_per_block: get(A::MAX_REGISTERS_PER_BLOCK)?,
+            clock_rate: get(A::CLOCK_RATE)?,
+            texture_align: get(A::TEXTURE_ALIGNMENT)?,
+        })
+    }
+}

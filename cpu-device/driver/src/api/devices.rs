@@ -108,29 +108,10 @@ pub fn cuDeviceComputeCapability(major: Out<i32>, minor: Out<i32>, ordinal: Devi
 }
 
 pub fn cuDeviceGetProperties(properties: Out<DeviceProperties>, ordinal: Device) -> Result {
-    use DeviceAttribute as A;
     let device = device::get(ordinal)?;
-    let get = |attribute| device.attribute(attribute);
-    properties.set(DeviceProperties {
-        max_threads_per_block: get(A::MAX_THREADS_PER_BLOCK)?,
-        max_threads_dim: [
-            get(A::MAX_BLOCK_DIM_X)?,
-            get(A::MAX_BLOCK_DIM_Y)?,
-            get(A::MAX_BLOCK_DIM_Z)?,
-        ],
-        max_grid_size: [
-            get(A::MAX_GRID_DIM_X)?,
-            get(A::MAX_GRID_DIM_Y)?,
-            get(A::MAX_GRID_DIM_Z)?,
-        ],
-        shared_mem_per_block: get(A::MAX_SHARED_MEMORY_PER_BLOCK)?,
-        total_constant_memory: get(A::TOTAL_CONSTANT_MEMORY)?,
-        simd_width: get(A::WARP_SIZE)?,
-        mem_pitch: get(A::MAX_PITCH)?,
-        regs_per_block: get(A::MAX_REGISTERS_PER_BLOCK)?,
-        clock_rate: get(A::CLOCK_RATE)?,
-        texture_align: get(A::TEXTURE_ALIGNMENT)?,
-    })
+    properties.set(DeviceProperties::from_attributes(|wanted| {
+        device.attribute(wanted)
+    })?)
 }
 
 pub fn cuDeviceGetAttribute(

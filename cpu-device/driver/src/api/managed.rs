@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
+use margay_abi::advice::Remark;
 use margay_abi::flags::attach;
 use margay_abi::*;
 use parking_lot::Mutex;
 
 use super::memory::allocate;
 use crate::check::{given, valid};
-use crate::memory::hints::{Hint, Hints};
+use crate::memory::hints::PageHints;
 use crate::memory::mapping::page_size;
 use crate::memory::space::{self, Kind};
 use crate::{caller, context, device, stream};
@@ -25,7 +26,7 @@ pub fn cuMemAllocManaged(address: Out<DevicePtr>, len: usize, flags: u32) -> Res
 fn with_hints<T>(
     address: DevicePtr,
     len: usize,
-    action: impl FnOnce(&mut Hints, Range<DevicePtr>) -> T,
+    action: impl FnOnce(&mut PageHints, Range<DevicePtr>) -> T,
 ) -> Result<T> {
     let block = given(space::find(address))?;
     let Kind::Managed(hints) = &block.kind else {
@@ -39,45 +40,19 @@ fn with_hints<T>(
     ))
 }
 
-fn change(address: DevicePtr, len: usize, change: impl Fn(&mut Hint)) -> Result {
-    with_hints(address, len, |hints, pages| hints.change(pages, change))
+fn note(address: DevicePtr, len: usize, remark: Remark) -> Result {
+    with_hints(address, len, |hints, pages| hints.note(pages, remark))
 }
 
-fn location_of(ordinal: Device) -> Location {
-    let kind = if ordinal == DEVICE_CPU {
-        LocationType::HOST
-    } else {
-        LocationType::DEVICE
-    };
-    Location { kind, id: ordinal }
-}
-
-fn ordinal_of(location: Location) -> Device {
-    match location.kind {
-        LocationType::INVALID => DEVICE_INVALID,
-        LocationType::DEVICE => location.id,
-        _ => DEVICE_CPU,
-    }
-}
-
-/// A checked location, in the form in which queries return it.
-fn normalize(location: Location) -> Result<Location> {
+fn check_location(location: Location) -> Result {
     if location.kind == LocationType::DEVICE {
         device::get(location.id)?;
     }
-    device::at(location)?;
-    Ok(match location.kind {
-        LocationType::HOST => location_of(DEVICE_CPU),
-        LocationType::HOST_NUMA_CURRENT => Location {
-            kind: LocationType::HOST_NUMA,
-            id: 0,
-        },
-        _ => location,
-    })
+    device::at(location).map(drop)
 }
 
 pub fn cuMemAdvise(address: DevicePtr, len: usize, advice: MemAdvice, ordinal: Device) -> Result {
-    cuMemAdvise_v2(address, len, advice, location_of(ordinal))
+    cuMemAdvise_v2(address, len, advice, Location::of_ordinal(ordinal))
 }
 
 pub fn cuMemAdvise_v2(
@@ -87,34 +62,11 @@ pub fn cuMemAdvise_v2(
     location: Location,
 ) -> Result {
     context::current()?;
-    match advice {
-        MemAdvice::SET_READ_MOSTLY | MemAdvice::UNSET_READ_MOSTLY => change(address, len, |hint| {
-            hint.read_mostly = advice == MemAdvice::SET_READ_MOSTLY
-        }),
-        MemAdvice::SET_PREFERRED_LOCATION => {
-            let location = normalize(location)?;
-            change(address, len, |hint| hint.preferred = location)
-        }
-        MemAdvice::UNSET_PREFERRED_LOCATION => {
-            change(address, len, |hint| hint.preferred = Location::default())
-        }
-        MemAdvice::SET_ACCESSED_BY | MemAdvice::UNSET_ACCESSED_BY => {
-            valid(matches!(
-                location.kind,
-                LocationType::DEVICE | LocationType::HOST
-            ))?;
-            let bit = 1 << (ordinal_of(normalize(location)?) + 1);
-            let set = if advice == MemAdvice::SET_ACCESSED_BY {
-                bit
-            } else {
-                0
-            };
-            change(address, len, |hint| {
-                hint.accessors = hint.accessors & !bit | set
-            })
-        }
-        _ => Err(Status::INVALID_VALUE),
-    }
+    note(
+        address,
+        len,
+        Remark::advice(advice, location, check_location)?,
+    )
 }
 
 pub fn cuMemPrefetchAsync(
@@ -123,7 +75,7 @@ pub fn cuMemPrefetchAsync(
     ordinal: Device,
     stream: Stream,
 ) -> Result {
-    cuMemPrefetchAsync_v2(address, len, location_of(ordinal), 0, stream)
+    cuMemPrefetchAsync_v2(address, len, Location::of_ordinal(ordinal), 0, stream)
 }
 
 pub fn cuMemPrefetchAsync_v2(
@@ -135,8 +87,8 @@ pub fn cuMemPrefetchAsync_v2(
 ) -> Result {
     stream::get(stream)?;
     valid(flags == 0)?;
-    let location = normalize(location)?;
-    change(address, len, |hint| hint.prefetched = location)
+    check_location(location)?;
+    note(address, len, Remark::Prefetched(location))
 }
 
 pub fn cuMemPrefetchBatchAsync(
@@ -179,36 +131,11 @@ pub fn cuMemRangeGetAttribute(
     address: DevicePtr,
     len: usize,
 ) -> Result {
-    use RangeAttribute as A;
     context::current()?;
-    let hint = with_hints(address, len, |hints, pages| hints.common(pages))?;
-    valid(
-        data_len > 0
-            && data_len.is_multiple_of(4)
-            && (data_len == 4 || attribute == A::ACCESSED_BY),
-    )?;
-    let places = caller::results::<i32>(data, data_len / 4)?;
-    places[0].set(match attribute {
-        A::READ_MOSTLY => hint.read_mostly.into(),
-        A::PREFERRED_LOCATION => ordinal_of(hint.preferred),
-        A::PREFERRED_LOCATION_TYPE => hint.preferred.kind.0.cast_signed(),
-        A::PREFERRED_LOCATION_ID => hint.preferred.id,
-        A::LAST_PREFETCH_LOCATION => ordinal_of(hint.prefetched),
-        A::LAST_PREFETCH_LOCATION_TYPE => hint.prefetched.kind.0.cast_signed(),
-        A::LAST_PREFETCH_LOCATION_ID => hint.prefetched.id,
-        A::ACCESSED_BY => {
-            let everyone = device::all()
-                .iter()
-                .map(|device| device.ordinal)
-                .chain([DEVICE_CPU]);
-            let mut accessors = everyone.filter(|ordinal| hint.accessors >> (ordinal + 1) & 1 != 0);
-            places
-                .iter()
-                .for_each(|place| place.set(accessors.next().unwrap_or(DEVICE_INVALID)));
-            return Ok(());
-        }
-        _ => return Err(Status::INVALID_VALUE),
-    });
+    let hints = with_hints(address, len, |hints, pages| hints.common(pages))?;
+    let values = hints.answer(attribute, data_len)?;
+    let places = caller::results::<i32>(data, values.len())?;
+    (places.iter().zip(values)).for_each(|(place, value)| place.set(value));
     Ok(())
 }
 

@@ -5,72 +5,52 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use margay_abi::{DevicePtr, Location};
-
-/// What has been said about one page.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Hint {
-    /// Whether it is mostly read.
-    pub read_mostly: bool,
-    /// Where it should live.
-    pub preferred: Location,
-    /// Where it was last prefetched to.
-    pub prefetched: Location,
-    /// Who accesses it: bit 0 for the host, and bit `n + 1` for device `n`.
-    pub accessors: u128,
-}
+use margay_abi::DevicePtr;
+use margay_abi::advice::{Hints, Remark};
 
 /// Hints by the address from which they hold, up to the next.
 #[derive(Default)]
-pub struct Hints(BTreeMap<DevicePtr, Hint>);
+pub struct PageHints(BTreeMap<DevicePtr, Hints>);
 
-impl Hints {
-    fn at(&self, address: DevicePtr) -> Hint {
-        self.0
-            .range(..=address)
-            .next_back()
-            .map(|(_, hint)| *hint)
-            .unwrap_or_default()
+impl PageHints {
+    fn at(&self, address: DevicePtr) -> Hints {
+        let last = self.0.range(..=address).next_back();
+        last.map(|(_, hints)| hints.clone()).unwrap_or_default()
     }
 
-    /// Changes the hints of a range.
-    pub fn change(&mut self, range: Range<DevicePtr>, change: impl Fn(&mut Hint)) {
+    /// Notes a remark about a range.
+    pub fn note(&mut self, range: Range<DevicePtr>, remark: Remark) {
         for edge in [range.start, range.end] {
             self.0.insert(edge, self.at(edge));
         }
-        self.0.range_mut(range).for_each(|(_, hint)| change(hint));
+        (self.0.range_mut(range)).for_each(|(_, hints)| hints.note(remark));
     }
 
     /// What holds for all of a range.
-    pub fn common(&self, range: Range<DevicePtr>) -> Hint {
-        let same = |one, other| {
-            if one == other {
-                one
-            } else {
-                Location::default()
-            }
-        };
+    pub fn common(&self, range: Range<DevicePtr>) -> Hints {
         let first = self.at(range.start);
-        self.0.range(range).fold(first, |all, (_, hint)| Hint {
-            read_mostly: all.read_mostly && hint.read_mostly,
-            preferred: same(all.preferred, hint.preferred),
-            prefetched: same(all.prefetched, hint.prefetched),
-            accessors: all.accessors & hint.accessors,
-        })
+        (self.0.range(range)).fold(first, |all, (_, hints)| all.common(hints))
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use margay_abi::{DEVICE_INVALID, RangeAttribute};
+
     use super::*;
 
     #[test]
     fn a_range_has_what_all_its_parts_have() {
-        let mut hints = Hints::default();
-        hints.change(10..30, |hint| hint.accessors |= 1);
-        hints.change(20..40, |hint| hint.accessors |= 2);
-        let found =
-            [0..11, 10..30, 20..30, 25..40, 39..41].map(|range| hints.common(range).accessors);
-        assert_eq!(found, [0, 1, 3, 2, 0]);
+        let mut hints = PageHints::default();
+        hints.note(10..30, Remark::AccessedBy(0, true));
+        hints.note(20..40, Remark::AccessedBy(1, true));
+        let accessors = |range| {
+            let common = hints.common(range);
+            let list = common.answer(RangeAttribute::ACCESSED_BY, 8).unwrap();
+            list.filter(|&each| each != DEVICE_INVALID)
+                .collect::<Vec<_>>()
+        };
+        let found = [0..11, 10..30, 20..30, 25..40, 39..41].map(accessors);
+        assert_eq!(found, [&[][..], &[0], &[0, 1], &[1], &[]]);
     }
 }

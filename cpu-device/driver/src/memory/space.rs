@@ -9,7 +9,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::Hold;
 use super::access::AccessTable;
-use super::hints::Hints;
+use super::hints::PageHints;
 use super::mapping::Mapping;
 use super::pool::Membership;
 use super::segment::Segment;
@@ -51,7 +51,7 @@ pub enum Kind {
     /// `cuMemHostRegister`, with its flags.
     Registered(u32),
     /// `cuMemAllocManaged`, or a module's managed variable.
-    Managed(Mutex<Hints>),
+    Managed(Mutex<PageHints>),
 }
 
 /// Where memory lives, which decides when a copy returns.

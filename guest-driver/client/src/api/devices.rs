@@ -137,26 +137,7 @@ pub fn cuDeviceComputeCapability(
 }
 
 pub fn cuDeviceGetProperties(properties: Out<'_, DeviceProperties>, device: Device) -> Result {
-    use DeviceAttribute as A;
-    let get = |wanted| attribute(wanted, device);
-    properties.set(DeviceProperties {
-        max_threads_per_block: get(A::MAX_THREADS_PER_BLOCK)?,
-        max_threads_dim: [
-            get(A::MAX_BLOCK_DIM_X)?,
-            get(A::MAX_BLOCK_DIM_Y)?,
-            get(A::MAX_BLOCK_DIM_Z)?,
-        ],
-        max_grid_size: [
-            get(A::MAX_GRID_DIM_X)?,
-            get(A::MAX_GRID_DIM_Y)?,
-            get(A::MAX_GRID_DIM_Z)?,
-        ],
-        shared_mem_per_block: get(A::MAX_SHARED_MEMORY_PER_BLOCK)?,
-        total_constant_memory: get(A::TOTAL_CONSTANT_MEMORY)?,
-        simd_width: get(A::WARP_SIZE)?,
-        mem_pitch: get(A::MAX_PITCH)?,
-        regs_per_block: get(A::MAX_REGISTERS_PER_BLOCK)?,
-        clock_rate: get(A::CLOCK_RATE)?,
-        texture_align: get(A::TEXTURE_ALIGNMENT)?,
-    })
+    properties.set(DeviceProperties::from_attributes(|wanted| {
+        attribute(wanted, device)
+    })?)
 }

@@ -1,10 +1,11 @@
 //! Managed memory, which is pinned host memory that kernels reach across the bus.
 
+use margay_abi::advice::Remark;
 use margay_abi::flags::attach;
 use margay_abi::*;
 
 use super::{given, require};
-use crate::memory::{Hints, Region, RegionKind};
+use crate::memory::{Region, RegionKind};
 use crate::session::session;
 
 pub fn cuMemAllocManaged(address: Out<'_, DevicePtr>, len: usize, flags: u32) -> Result {
@@ -14,47 +15,20 @@ pub fn cuMemAllocManaged(address: Out<'_, DevicePtr>, len: usize, flags: u32) ->
     address.set(region.exposed(session)?.shared)
 }
 
-fn location_of(device: Device) -> Location {
-    match device {
-        DEVICE_CPU => Location {
-            kind: LocationType::HOST,
-            id: 0,
-        },
-        id => Location {
-            kind: LocationType::DEVICE,
-            id,
-        },
-    }
-}
-
-/// A location as the older calls name it.
-fn ordinal_of(location: Location) -> Device {
+fn require_location(location: Location) -> Result {
     match location.kind {
-        LocationType::INVALID => DEVICE_INVALID,
-        LocationType::DEVICE => location.id,
-        _ => DEVICE_CPU,
+        LocationType::DEVICE => session()?.device(location.id).map(drop),
+        LocationType::HOST | LocationType::HOST_NUMA_CURRENT => Ok(()),
+        kind => require(kind == LocationType::HOST_NUMA && location.id >= 0),
     }
 }
 
-/// A valid location, with what does not matter set to zero.
-fn checked(location: Location) -> Result<Location> {
-    match location.kind {
-        LocationType::DEVICE => session()?.device(location.id).map(|_| location),
-        LocationType::HOST => Ok(location_of(DEVICE_CPU)),
-        LocationType::HOST_NUMA_CURRENT => Ok(Location {
-            kind: LocationType::HOST_NUMA,
-            id: 0,
-        }),
-        kind => require(kind == LocationType::HOST_NUMA && location.id >= 0).map(|()| location),
-    }
-}
-
-fn update(address: DevicePtr, len: usize, change: impl Fn(&mut Hints)) -> Result {
+fn note(address: DevicePtr, len: usize, remark: Remark) -> Result {
     session()?
         .registry
         .write()
         .advice
-        .update(address, len, change)
+        .note(address, len, remark)
 }
 
 fn require_stream(stream: Stream) -> Result {
@@ -62,7 +36,7 @@ fn require_stream(stream: Stream) -> Result {
 }
 
 pub fn cuMemAdvise(address: DevicePtr, len: usize, advice: MemAdvice, device: Device) -> Result {
-    cuMemAdvise_v2(address, len, advice, location_of(device))
+    cuMemAdvise_v2(address, len, advice, Location::of_ordinal(device))
 }
 
 pub fn cuMemAdvise_v2(
@@ -71,29 +45,11 @@ pub fn cuMemAdvise_v2(
     advice: MemAdvice,
     location: Location,
 ) -> Result {
-    match advice {
-        MemAdvice::SET_READ_MOSTLY | MemAdvice::UNSET_READ_MOSTLY => {
-            update(address, len, |hints| {
-                hints.read_mostly = advice == MemAdvice::SET_READ_MOSTLY
-            })
-        }
-        MemAdvice::UNSET_PREFERRED_LOCATION => {
-            update(address, len, |hints| hints.preferred = Location::default())
-        }
-        MemAdvice::SET_PREFERRED_LOCATION => checked(location)
-            .and_then(|location| update(address, len, |hints| hints.preferred = location)),
-        MemAdvice::SET_ACCESSED_BY | MemAdvice::UNSET_ACCESSED_BY => {
-            let ordinal = ordinal_of(checked(location)?);
-            update(address, len, |hints| {
-                hints.accessed_by.retain(|&other| other != ordinal);
-                hints
-                    .accessed_by
-                    .extend((advice == MemAdvice::SET_ACCESSED_BY).then_some(ordinal));
-                hints.accessed_by.sort_unstable();
-            })
-        }
-        _ => Err(Status::INVALID_VALUE),
-    }
+    note(
+        address,
+        len,
+        Remark::advice(advice, location, require_location)?,
+    )
 }
 
 pub fn cuMemPrefetchAsync(
@@ -102,7 +58,7 @@ pub fn cuMemPrefetchAsync(
     device: Device,
     stream: Stream,
 ) -> Result {
-    cuMemPrefetchAsync_v2(address, len, location_of(device), 0, stream)
+    cuMemPrefetchAsync_v2(address, len, Location::of_ordinal(device), 0, stream)
 }
 
 pub fn cuMemPrefetchAsync_v2(
@@ -113,8 +69,8 @@ pub fn cuMemPrefetchAsync_v2(
     stream: Stream,
 ) -> Result {
     require_stream(stream).and(require(flags == 0))?;
-    let location = checked(location)?;
-    update(address, len, |hints| hints.last_prefetch = location)
+    require_location(location)?;
+    note(address, len, Remark::Prefetched(location))
 }
 
 pub fn cuMemPrefetchBatchAsync(
@@ -174,42 +130,11 @@ pub unsafe fn cuMemRangeGetAttribute(
     address: DevicePtr,
     len: usize,
 ) -> Result {
-    let runs = session()?.registry.read().advice.runs(address, len)?;
-    let all = || runs.iter().map(|(_, hints)| hints);
-    let agreed = |field: fn(&Hints) -> Location| {
-        all()
-            .map(field)
-            .reduce(|a, b| if a == b { a } else { Location::default() })
-            .unwrap_or_default()
-    };
-    let (preferred, prefetched) = (
-        agreed(|hints| hints.preferred),
-        agreed(|hints| hints.last_prefetch),
-    );
-    let is_list = attribute == RangeAttribute::ACCESSED_BY;
-    require(data_len == 4 || (is_list && data_len > 0 && data_len.is_multiple_of(4)))?;
-    let values = match attribute {
-        RangeAttribute::READ_MOSTLY => vec![all().all(|hints| hints.read_mostly).into()],
-        RangeAttribute::PREFERRED_LOCATION => vec![ordinal_of(preferred)],
-        RangeAttribute::PREFERRED_LOCATION_TYPE => vec![preferred.kind.0.cast_signed()],
-        RangeAttribute::PREFERRED_LOCATION_ID => vec![preferred.id],
-        RangeAttribute::LAST_PREFETCH_LOCATION => vec![ordinal_of(prefetched)],
-        RangeAttribute::LAST_PREFETCH_LOCATION_TYPE => vec![prefetched.kind.0.cast_signed()],
-        RangeAttribute::LAST_PREFETCH_LOCATION_ID => vec![prefetched.id],
-        RangeAttribute::ACCESSED_BY => {
-            let candidates = all().take(1).flat_map(|hints| hints.accessed_by.clone());
-            candidates
-                .filter(|ordinal| all().all(|hints| hints.accessed_by.contains(ordinal)))
-                .collect()
-        }
-        _ => return Err(Status::INVALID_VALUE),
-    };
+    let hints = session()?.registry.read().advice.common(address, len)?;
+    let values = hints.answer(attribute, data_len)?;
     // SAFETY: passed on to the caller.
-    let places = given(unsafe { out_slice(data.cast::<i32>(), data_len / 4) }?)?;
-    places
-        .iter()
-        .zip(values.into_iter().chain(std::iter::repeat(DEVICE_INVALID)))
-        .for_each(|(place, value)| place.set(value));
+    let places = given(unsafe { out_slice(data.cast::<i32>(), values.len()) }?)?;
+    (places.iter().zip(values)).for_each(|(place, value)| place.set(value));
     Ok(())
 }
 

@@ -5,28 +5,23 @@
 
 use std::ops::Range;
 
-use margay_abi::{Location, Result, Status};
+use margay_abi::advice::{Hints, Remark};
+use margay_abi::{Result, Status};
 use margay_wire::window::holds;
 use rangemap::RangeMap;
 
 use super::space::pages_of;
 
-#[derive(Clone, Default, PartialEq)]
-pub struct Hints {
-    pub read_mostly: bool,
-    pub preferred: Location,
-    pub last_prefetch: Location,
-    /// Devices by ordinal, and the host as -1, in order.
-    pub accessed_by: Vec<i32>,
+/// Some neighbouring pages.
+#[derive(Clone, PartialEq, Eq)]
+struct Run {
+    hints: Hints,
     /// The whole allocation.
     allocation: Range<u64>,
 }
 
-// A location is two integers.
-impl Eq for Hints {}
-
 #[derive(Default)]
-pub struct Advice(RangeMap<u64, Hints>);
+pub struct Advice(RangeMap<u64, Run>);
 
 impl Advice {
     /// Notes an allocation of managed memory.
@@ -35,9 +30,9 @@ impl Advice {
         if len > 0 {
             self.0.insert(
                 allocation.clone(),
-                Hints {
+                Run {
                     allocation,
-                    ..Hints::default()
+                    hints: Hints::default(),
                 },
             );
         }
@@ -52,7 +47,7 @@ impl Advice {
 
     /// The managed allocation that holds `address`.
     pub fn allocation(&self, address: u64) -> Option<Range<u64>> {
-        self.0.get(&address).map(|hints| hints.allocation.clone())
+        self.0.get(&address).map(|run| run.allocation.clone())
     }
 
     pub fn covers(&self, address: u64, len: usize) -> bool {
@@ -61,7 +56,7 @@ impl Advice {
     }
 
     /// The runs of equal hints in the pages that a range of managed memory touches.
-    pub fn runs(&self, address: u64, len: usize) -> Result<Vec<(Range<u64>, Hints)>> {
+    fn runs(&self, address: u64, len: usize) -> Result<Vec<(Range<u64>, Run)>> {
         let allocation = self
             .allocation(address)
             .filter(|_| self.covers(address, len))
@@ -71,15 +66,26 @@ impl Advice {
         Ok(self
             .0
             .overlapping(&pages)
-            .map(|(run, hints)| (clip(run, &pages), hints.clone()))
+            .map(|(range, run)| (clip(range, &pages), run.clone()))
             .collect())
     }
 
-    pub fn update(&mut self, address: u64, len: usize, change: impl Fn(&mut Hints)) -> Result {
-        for (run, mut hints) in self.runs(address, len)? {
-            change(&mut hints);
-            self.0.insert(run, hints);
+    pub fn note(&mut self, address: u64, len: usize, remark: Remark) -> Result {
+        for (range, mut run) in self.runs(address, len)? {
+            run.hints.note(remark);
+            self.0.insert(range, run);
         }
         Ok(())
+    }
+
+    /// What holds for all of a range.
+    pub fn common(&self, address: u64, len: usize) -> Result<Hints> {
+        let all = self
+            .runs(address, len)?
+            .into_iter()
+            .map(|(_, run)| run.hints);
+        Ok(all
+            .reduce(|all, next| all.common(&next))
+            .unwrap_or_default())
     }
 }

@@ -20,7 +20,7 @@ mod reading;
 mod replica;
 mod space;
 
-pub use advice::{Advice, Hints};
+pub use advice::Advice;
 pub use device::{DeviceRanges, forget_owned_by, note_variable};
 pub use graphs::GraphMirrors;
 pub use host::{HostRegions, Region, RegionKind};
