@@ -11,6 +11,8 @@ pub struct Call {
     pub name: &'static str,
     /// How it is ordered against other threads' deferred calls.
     pub order: Order,
+    /// Whether the client can do without it, on a host that is too old to know it.
+    pub is_optional: bool,
 }
 
 /// How a call is ordered against the deferred calls that other threads made before it.

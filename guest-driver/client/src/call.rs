@@ -22,15 +22,6 @@ const MAX_REMEMBERED: usize = 4096;
 /// A buffer that grew past this for one long message is given back.
 const KEPT_CAPACITY: usize = 1 << 20;
 
-/// The calls that the client can do without, on a host that is too old to know them.
-const DISPENSABLE: [Call; 5] = [
-    calls::margayErrand,
-    calls::margayPinStaging,
-    calls::margayCountManaged,
-    calls::margayLoadShelvedModule,
-    calls::margayLoadShelvedLibrary,
-];
-
 /// Changes whenever something ends on which an earlier success may have rested.
 static EPOCH: AtomicU64 = AtomicU64::new(0);
 
@@ -171,7 +162,7 @@ impl Pending {
             true => (Site::FIRST, thread::context()),
             false => self
                 .request()
-                .resolve(session, call, thread::take_forced_site())?,
+                .resolve(session, thread::take_forced_site())?,
         };
         let status = self.exchange(wait, site, context)?;
         let Buffers {
@@ -242,7 +233,7 @@ fn heed(session: &Session, call: Call, reply: ReplyHeader, site: Site, context: 
     if reply.status.is_fault() || reply.has(ReplyHeader::STICKY) {
         session.update_hazards(|registry| registry.failed.insert(context));
     }
-    if reply.has(ReplyHeader::UNKNOWN_CALL) && !DISPENSABLE.contains(&call) {
+    if reply.has(ReplyHeader::UNKNOWN_CALL) && !call.is_optional {
         report::refuse(
             call.name,
             "the host's Margay is older than the guest's; upgrade it",

@@ -5,7 +5,6 @@
 
 use bytemuck::pod_read_unaligned;
 use margay_abi::{Context, Device, DevicePtr, Handle, HandleKind, Result, Stream};
-use margay_wire::calls::{self, Call};
 use margay_wire::codec::Writer;
 use margay_wire::handles::is_kind;
 use margay_wire::sites::Site;
@@ -34,6 +33,12 @@ impl Route {
     pub fn clear(&mut self) {
         (self.site, self.newborn) = (None, None);
         self.everywhere.clear();
+        self.forget_named();
+    }
+
+    /// Leaves the memory that the arguments have named as it is.
+    #[inline]
+    pub fn forget_named(&mut self) {
         self.named.clear();
     }
 }
@@ -136,7 +141,6 @@ impl Request {
     pub fn resolve(
         &mut self,
         session: &'static Session,
-        call: Call,
         forced: Option<Site>,
     ) -> Result<(Site, Context)> {
         let Self { bytes, route, .. } = self;
@@ -162,10 +166,7 @@ impl Request {
             }
             set(bytes, offset, namesakes.at(site, id));
         }
-        // Unlike a graph's node, a memset is over at the next wait, and has seen to its own memory.
-        if call != calls::margayFill {
-            memory::name(session, site, route.named.iter().copied())?;
-        }
+        memory::name(session, site, route.named.iter().copied())?;
         // Some calls about another context's objects need a current context, and any will do.
         let context = match thread::context() {
             current if current.is_null() || Site::of(current.0) == site => current,

@@ -68,6 +68,10 @@ pub enum Trait {
     Always,
     /// It gives a stream work that may touch mapped host memory.
     Submits,
+    /// Its caller has made ready the host memory that it names.
+    Prepared,
+    /// The client can do without it, on a host that is too old to know it.
+    Optional,
 }
 
 /// One parameter.

@@ -118,6 +118,8 @@ fn attributes<'a>(entry: &mut Entry, mut words: impl Iterator<Item = &'a str>) -
             "unordered" => entry.traits.push(Trait::Unordered),
             "always" => entry.traits.push(Trait::Always),
             "submits" => entry.traits.push(Trait::Submits),
+            "prepared" => entry.traits.push(Trait::Prepared),
+            "optional" => entry.traits.push(Trait::Optional),
             _ => return Err(format!("unknown attribute {word}")),
         }
     }

@@ -18,9 +18,10 @@ pub fn calls(entries: &[Entry]) -> String {
             (false, true) => "Fence",
             (false, false) => "Scoped",
         };
+        let is_optional = entry.is(Trait::Optional);
         format!(
             "/// `{name}`
-            pub const {name}: Call = Call {{ number: {number}, name: {name:?}, order: Order::{order} }};"
+            pub const {name}: Call = Call {{ number: {number}, name: {name:?}, order: Order::{order}, is_optional: {is_optional} }};"
         )
     });
     let all = join(forwarded(), ", ", |(_, entry)| entry.name.clone());

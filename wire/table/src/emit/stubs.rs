@@ -55,6 +55,11 @@ fn stub(entry: &Entry) -> String {
         ""
     };
     let encode = join(&entry.params, "\n", |param| encode(entry, param));
+    let unname = if entry.is(Trait::Prepared) {
+        "request.route.forget_named();"
+    } else {
+        ""
+    };
     let decode = join(&entry.params, "\n", |param| decode(entry, param));
     format!(
         "#[allow(dead_code, non_snake_case, unused_variables, clippy::too_many_arguments, reason = \"generated\")]
@@ -62,7 +67,7 @@ fn stub(entry: &Entry) -> String {
             {submit} {mint}
             let mut pending = Pending::begin(calls::{name})?;
             let request = pending.request();
-            {encode}
+            {encode} {unname}
             let site = pending.complete({wait}, &mut |results| {{ {decode} Ok(()) }})?;
             {forget} {deliver} Ok(())
         }}"
