@@ -156,6 +156,7 @@ impl Executor {
             // The driver itself goes on reporting it.
             self.fault = Some(status);
         } else if let Some(fault) = self.fault.filter(|_| status == Status::INVALID_HANDLE) {
+            // The call names what the fault kept from being created, so the fault is the cause.
             self.client.failures.record(context, fault);
         } else if self.client.failures.record(context, status) {
             let name = Call::find(header.call)

@@ -5,7 +5,7 @@ use margay_abi::*;
 use margay_wire::messages::LinearCopy;
 use parking_lot::Mutex;
 
-use super::remote::{carry_staged, is_absent, with_box_present};
+use super::remote::{is_absent, margayCarry, with_box_present};
 use crate::frame::Frame;
 use crate::visit::Relaxed;
 
@@ -64,18 +64,10 @@ unsafe fn download(
 }
 
 pub fn margayCopy(frame: &mut Frame<'_>, copy: &LinearCopy, stream: Stream) -> Result {
-    let &LinearCopy {
-        destination,
-        source,
-        len,
-        peers: [to, from],
-        blocking,
-    } = copy;
-    if is_absent(frame, destination) || is_absent(frame, source) {
-        return carry_staged(frame, copy, stream);
-    }
-    if blocking == LinearCopy::AWAITED {
-        margayCopy(
+    if is_absent(frame, copy.destination) || is_absent(frame, copy.source) {
+        margayCarry(frame, copy, stream)?;
+    } else if copy.blocking == LinearCopy::AWAITED {
+        copy_here(
             frame,
             &LinearCopy {
                 blocking: 0,
@@ -83,9 +75,23 @@ pub fn margayCopy(frame: &mut Frame<'_>, copy: &LinearCopy, stream: Stream) -> R
             },
             stream,
         )?;
-        // SAFETY: the handle is the driver's.
-        return unsafe { frame.driver().cuStreamSynchronize(stream) };
+    } else {
+        return copy_here(frame, copy, stream);
     }
+    // One side is a staging buffer, which the client takes to be free again on return.
+    // SAFETY: the handle is the driver's.
+    unsafe { frame.driver().cuStreamSynchronize(stream) }
+}
+
+/// A copy whose sides this host has both.
+fn copy_here(frame: &Frame<'_>, copy: &LinearCopy, stream: Stream) -> Result {
+    let &LinearCopy {
+        destination,
+        source,
+        len,
+        peers: [to, from],
+        blocking,
+    } = copy;
     frame.client.account.count_copy(frame.driver(), len);
     let memory = &frame.client.memory;
     let host = |address| {
@@ -257,9 +263,6 @@ pub fn margayFill(
         width,
         height,
     } = fill;
-    // NVIDIA's driver does not notice if the rows go past the last address, and never returns.
-    let rows = pitch.checked_mul(height.saturating_sub(1));
-    (rows.and_then(|rows| at.checked_add(rows as u64))).ok_or(Status::INVALID_VALUE)?;
     let [low, high, ..] = value.to_le_bytes();
     let half = u16::from_le_bytes([low, high]);
     // SAFETY: the driver checks that the range is memory that a device can reach.

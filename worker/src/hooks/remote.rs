@@ -51,13 +51,6 @@ pub fn margayCarry(frame: &mut Frame<'_>, copy: &LinearCopy, stream: Stream) -> 
     }
 }
 
-/// A copy to or from a staging buffer, which is free for the client again on return.
-pub(super) fn carry_staged(frame: &mut Frame<'_>, copy: &LinearCopy, stream: Stream) -> Result {
-    margayCarry(frame, copy, stream)?;
-    // SAFETY: the handle is the driver's.
-    unsafe { frame.driver().cuStreamSynchronize(stream) }
-}
-
 /// Runs `submit`, which copies a box and has finished with its host side on return. A host side
 /// that is absent is fetched before that, or delivered after it.
 pub(super) fn with_box_present(

@@ -224,6 +224,7 @@ impl Argument for NodeParams {
             }
             NodeType::MEMSET => {
                 let node: MemsetNodeParamsV2 = frame.arguments.get()?;
+                super::memory::require_rows(node.destination, node.pitch, node.height)?;
                 Union::new(MemsetNodeParamsV2 {
                     context: objects.handle(node.context)?,
                     ..node

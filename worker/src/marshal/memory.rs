@@ -207,3 +207,26 @@ macro_rules! exchanged {
 }
 
 exchanged!(IpcMemHandle, IpcEventHandle, PoolPointerHandle);
+
+/// NVIDIA's driver does not notice if a memset's rows go past the last address, and never returns.
+pub(super) fn require_rows(start: DevicePtr, pitch: usize, height: usize) -> Result {
+    let rows = pitch.checked_mul(height.saturating_sub(1));
+    let last = rows.and_then(|rows| start.checked_add(rows as u64));
+    last.map(drop).ok_or(Status::INVALID_VALUE)
+}
+
+impl Argument for MemsetNodeParams {
+    #[inline]
+    fn decode(frame: &mut Frame<'_>) -> Result<Self, Failure> {
+        let fill: Self = frame.arguments.get()?;
+        require_rows(fill.destination, fill.pitch, fill.height)?;
+        Ok(fill)
+    }
+}
+
+impl Outcome for MemsetNodeParams {
+    fn encode(&self, frame: &mut Frame<'_>, _: Owners) -> Result {
+        frame.results.put(*self);
+        Ok(())
+    }
+}

@@ -88,8 +88,7 @@ plain!(
     Location,
     Access,
     AccessDesc,
-    AllocationType,
-    MemsetNodeParams
+    AllocationType
 );
 plain!(
     AddressMode,
