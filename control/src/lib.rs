@@ -8,12 +8,14 @@ mod control;
 mod mover;
 mod request;
 pub mod route;
+mod sealed;
 mod socket;
 
 pub use bell::{Bell, QueueBells};
 pub use control::Control;
 pub use mover::{BadBounce, Bounce, Move, Mover};
 pub use request::{Extent, Incoming, Reply, Request};
+pub use sealed::sealed_file;
 pub use socket::{Listener, Socket};
 
 use std::io;

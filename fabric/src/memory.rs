@@ -1,22 +1,13 @@
 //! Memory that another process shares, and may change at any moment.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const BLANK: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
-
-/// An empty file of `len` bytes that nobody can shrink, so that no access to it can fault.
-pub fn sealed_file(name: &str, len: u64) -> io::Result<OwnedFd> {
-    let file = memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    ftruncate(&file, len)?;
-    fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-    Ok(file)
-}
 
 /// A run of bytes in a [`Mapping`]. It does not keep the mapping alive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

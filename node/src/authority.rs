@@ -8,10 +8,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::Thread;
 
-use margay_control::Socket;
+use margay_control::{Socket, sealed_file};
 use margay_ledger::Terms;
 use parking_lot::Mutex;
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use tempfile::TempDir;
 
 use crate::account::{Account, Member};
@@ -31,16 +30,6 @@ use crate::{
 
 /// The most VMs, runs and remote connections at once.
 pub const MAX_TENANCIES: usize = 4096;
-
-/// Only locks are kept there, so it may never hold a byte.
-fn new_books() -> std::io::Result<OwnedFd> {
-    let file = memfd_create(
-        c"margay-books",
-        MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
-    )?;
-    fcntl_add_seals(&file, SealFlags::GROW | SealFlags::SEAL)?;
-    Ok(file)
-}
 
 #[derive(Debug)]
 pub struct Authority {
@@ -92,7 +81,9 @@ impl Authority {
             next_tenancy: 0,
             shelves: Shelves::default(),
         });
-        let books = (!launcher.is_nvidia()).then(new_books).transpose()?;
+        // Only locks are kept there, so it may never hold a byte.
+        let books = || sealed_file("margay-books", 0);
+        let books = (!launcher.is_nvidia()).then(books).transpose()?;
         Ok(Arc::new(Self {
             launcher,
             state,

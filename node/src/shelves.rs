@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
+use margay_control::sealed_file;
 
 /// A shelf takes memory only as it fills.
 const SHELF_BYTES: u64 = 256 << 20;
@@ -21,22 +21,12 @@ impl Shelves {
         let known = self.0.iter().position(|(owner, _)| owner == name);
         let shelf = match known.and_then(|index| self.0.remove(index)) {
             Some((_, shelf)) => shelf,
-            None => Arc::new(new_shelf()?),
+            None => Arc::new(sealed_file("margay-shelf", SHELF_BYTES)?),
         };
         self.0.truncate(MOST_SHELVES - 1);
         self.0.push_front((name.to_owned(), Arc::clone(&shelf)));
         Ok(shelf)
     }
-}
-
-fn new_shelf() -> io::Result<OwnedFd> {
-    let file = memfd_create(
-        c"margay-shelf",
-        MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
-    )?;
-    ftruncate(&file, SHELF_BYTES)?;
-    fcntl_add_seals(&file, SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
-    Ok(file)
 }
 
 #[cfg(test)]

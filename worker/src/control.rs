@@ -147,7 +147,7 @@ fn carry_out(
         }
         Request::Unmap { address, len } => {
             // Closed first, so that no queue reads the blank pages as commands.
-            lanes.retain(|&start, _| !lane::overlaps(start, address, len));
+            lanes.retain(|&start, _| !margay_wire::queue::overlaps(start, address, len));
             let range = client.memory.unmap(address, len)?;
             client.replicas.remove(&range);
             client.loans.give_back(&range);

@@ -51,11 +51,6 @@ impl Drop for LaneHandle {
     }
 }
 
-/// Whether the queue at `start` shares a byte with a range.
-pub fn overlaps(start: u64, address: u64, len: u64) -> bool {
-    start < address.saturating_add(len) && address < start + QUEUE_LEN as u64
-}
-
 /// Starts serving the queue at `address`, and returns its doorbell and wake-up with it.
 pub fn open(
     client: &'static Client,

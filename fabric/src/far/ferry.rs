@@ -11,7 +11,7 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, mpsc};
 use std::{io, thread};
 
-use margay_control::{Bounce, Move, Mover, Socket};
+use margay_control::{Bounce, Move, Mover, Socket, sealed_file};
 use margay_node::Throttle;
 use margay_wire::codec::{Malformed, Message, Reader};
 use margay_wire::far::{Denial, Errand, Outcome, Peer, Place};
@@ -23,7 +23,7 @@ use super::store::Keeper;
 use super::{Host, Near, Roads, Store, Way, size};
 use crate::Transport;
 use crate::keys::Name;
-use crate::memory::{Mapping, sealed_file};
+use crate::memory::Mapping;
 
 const SHAPE: Bounce = Bounce::FERRY;
 /// How many chunks of one stream are on their way at once, each on a visit of its own.

@@ -11,7 +11,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, Scope};
 use std::time::Duration;
 
-use margay_control::{Bounce, Control, Socket};
+use margay_control::{Bounce, Control, Socket, sealed_file};
 use margay_node::Worker;
 use margay_wire::codec::{Message, Reader};
 use margay_wire::handshake::{Answer, Hello};
@@ -25,7 +25,6 @@ use crate::frame::{Ask, Asker};
 use crate::line::{Line, Pump};
 use crate::link::{Carrier, Grant, LinkError, Moves};
 use crate::mailbox::{Postbox, mailbox};
-use crate::memory::sealed_file;
 use crate::regions::Regions;
 
 /// A relay's starter has its own deadline for a pause, and ends the link when that passes.

@@ -5,7 +5,7 @@ use std::error::Error;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use margay_control::{Control, Extent};
+use margay_control::{Control, Extent, sealed_file};
 use margay_wire::queue::{Producer, QUEUE_LEN, QueueMemory};
 use margay_wire::window::{PAGE_SIZE, Window};
 use parking_lot::{Mutex, RwLock};
@@ -16,7 +16,6 @@ use super::queue::{Queue, QueueMapping};
 use crate::frame::{Ask, QueueId};
 use crate::link::Grant;
 use crate::mailbox::Postbox;
-use crate::memory::sealed_file;
 use crate::opening::Token;
 use crate::regions::{Regions, window_offset};
 
@@ -98,7 +97,7 @@ impl<'a> Requests<'a> {
 
     fn unmap(&mut self, address: u64, len: u64) -> Result<(), Failure> {
         let regions = self.regions.read().within(address, len)?;
-        let overlaps = |start: u64| start < address + len && address < start + QUEUE_LEN as u64;
+        let overlaps = |start| margay_wire::queue::overlaps(start, address, len);
         for (id, _) in self.queues.extract_if(.., |_, start| overlaps(*start)) {
             self.postbox.post(News::Closed(id));
         }

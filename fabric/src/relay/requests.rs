@@ -144,7 +144,7 @@ impl Requests {
 
     fn unmap(&mut self, address: u64, len: u64) -> Result<(), Failure> {
         let regions = self.memory.within(address, len)?;
-        let overlaps = |start: u64| start < address + len && address < start + QUEUE_LEN as u64;
+        let overlaps = |start| margay_wire::queue::overlaps(start, address, len);
         for (id, _) in self.queues.extract_if(.., |_, start| overlaps(*start)) {
             self.gateway.0.post(Errand::Close(id));
         }

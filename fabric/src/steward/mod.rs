@@ -19,7 +19,7 @@ pub use lenders::{Directory, Lender};
 use margay_control::{Incoming, Reply, Request, Socket};
 use margay_wire::codec::Message;
 use margay_wire::handshake::Answer;
-use margay_wire::queue::QUEUE_LEN;
+use margay_wire::queue::overlaps;
 use parking_lot::RwLock;
 use queue::Queue;
 
@@ -114,9 +114,7 @@ impl Steward {
             } => _ = self.memory.map(address, file.as_fd(), &extents)?,
             Request::Unmap { address, len } => {
                 let regions = self.memory.within(address, len)?;
-                queues.retain(|&start, _| {
-                    start >= address + len || address >= start + QUEUE_LEN as u64
-                });
+                queues.retain(|&start, _| !overlaps(start, address, len));
                 // An adapter holds on to the pages of a move, whatever is mapped in their place.
                 let _still = self.moving.write();
                 regions

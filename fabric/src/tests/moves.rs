@@ -5,13 +5,12 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use margay_control::{Bounce, Extent, Move, Mover, Socket};
+use margay_control::{Bounce, Extent, Move, Mover, Socket, sealed_file};
 use margay_wire::window::Window;
 use parking_lot::RwLock;
 
 use super::BASE;
 use crate::link::{Grant, Moves};
-use crate::memory::sealed_file;
 use crate::regions::Regions;
 use crate::relay::ClientMemory;
 

@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use margay_control::{Bell, QueueBells};
+use margay_control::{Bell, QueueBells, sealed_file};
 use margay_wire::command::{Header, ReplyHeader};
 use margay_wire::queue::{
     Consumer, MAX_FRAGMENT_LEN, Position, Producer, QUEUE_LEN, QueueMemory, ReadAhead, Rest,
@@ -21,7 +21,6 @@ use crate::gateway::queue::{Queue, QueueMapping};
 use crate::line::{Line, Pump};
 use crate::link::{LinkError, Wire, sleep_on};
 use crate::mailbox::mailbox;
-use crate::memory::sealed_file;
 use crate::relay::pump::{Errand, RelayPump};
 
 /// Only a lost wake-up reaches this.

@@ -13,7 +13,6 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::Duration;
 
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::thread::futex;
 
@@ -229,14 +228,10 @@ unsafe impl Sync for Ledger {}
 impl Ledger {
     /// A ledger of zeros.
     pub fn new() -> io::Result<Self> {
-        let file = memfd_create(
-            c"margay-ledger",
-            MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
-        )?;
-        ftruncate(&file, size_of::<Pages>() as u64)?;
-        // A worker that shortened the file would crash the node.
-        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Self::map(file)
+        Self::map(margay_control::sealed_file(
+            "margay-ledger",
+            size_of::<Pages>() as u64,
+        )?)
     }
 
     fn map(file: OwnedFd) -> io::Result<Self> {
@@ -285,7 +280,7 @@ mod tests {
     #[test]
     fn a_worker_cannot_take_the_pages_from_under_the_node() {
         let ledger = Ledger::new().unwrap();
-        assert!(ftruncate(&ledger, 0).is_err());
+        assert!(rustix::fs::ftruncate(&ledger, 0).is_err());
         ledger.slots_end.store(u64::MAX, Ordering::SeqCst);
         for slot in [0, MAX_CLIENTS - 1] {
             ledger.slots[slot].gpus[0].set(Figure::Claimed, u64::MAX);

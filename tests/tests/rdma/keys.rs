@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use margay_control::sealed_file;
 use margay_control::{Move, Mover, Socket};
 use margay_fabric::keys::{Keys, NodeKeys};
 use margay_fabric::link::{GatewayEnd, Grant, Moves, RelayEnd, rdma};
-use margay_fabric::memory::{Mapping, sealed_file};
+use margay_fabric::memory::Mapping;
 use margay_fabric::regions::Regions;
 use margay_fabric::{Setup, Tuning};
 use margay_verbs::{Connection, Depths, Domain, Endpoint, Listener, Port};

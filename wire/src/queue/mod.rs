@@ -26,3 +26,8 @@ pub type Position = u64;
 fn ring_index(position: Position) -> u16 {
     position as u16
 }
+
+/// Whether the queue at `start` shares a byte with the `len` at `address`.
+pub fn overlaps(start: u64, address: u64, len: u64) -> bool {
+    start < address.saturating_add(len) && address < start.saturating_add(QUEUE_LEN as u64)
+}
