@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use margay_control::{Extent, QueueBells};
-use rustix::process::{Signal, pidfd_send_signal};
 
 /// Why a node or a worker did not do something.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -38,18 +37,11 @@ pub trait Worker: Send + Sync {
     /// Becomes readable once any of them has died.
     fn pidfd(&self) -> BorrowedFd<'_>;
     /// Kills them, and does not wait.
-    fn kill(&self) {
-        // It fails only if the worker is already dead.
-        let _ = pidfd_send_signal(self.pidfd(), Signal::KILL);
-    }
+    fn kill(&self);
     /// A descriptor for each, which becomes readable once it has died.
-    fn processes(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.pidfd()]
-    }
+    fn processes(&self) -> Vec<BorrowedFd<'_>>;
     /// Why its node ended it, if that is how it died.
-    fn end_reason(&self) -> Option<String> {
-        None
-    }
+    fn end_reason(&self) -> Option<String>;
     /// Returns once neither the worker nor its GPUs touch guest memory, or fails at `deadline`.
     fn pause(&mut self, deadline: Instant) -> Result<(), Failure>;
     /// Undoes `pause`.

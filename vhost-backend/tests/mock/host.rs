@@ -111,6 +111,19 @@ impl Worker for Process {
         self.worker.pidfd.as_fd()
     }
 
+    fn kill(&self) {
+        // It fails only if the worker is already dead.
+        let _ = pidfd_send_signal(self.pidfd(), Signal::KILL);
+    }
+
+    fn processes(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.pidfd()]
+    }
+
+    fn end_reason(&self) -> Option<String> {
+        None
+    }
+
     fn pause(&mut self, _deadline: Instant) -> Result<(), Failure> {
         let mut record = self.worker.record();
         record.is_paused = record.greeting != RESTLESS;
