@@ -2,6 +2,7 @@
 
 use margay_abi::*;
 
+use crate::call::forget_repeats;
 use crate::memory::{self, Settled};
 use crate::registry::ContextInfo;
 use crate::report::refuse;
@@ -33,6 +34,7 @@ fn update_primary(
     change(info);
     if !info.is_active {
         drop(registry);
+        forget_repeats();
         forget_contents(session, context);
     }
 }
@@ -43,14 +45,14 @@ static PRIMARY_TURN: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
 pub fn cuDevicePrimaryCtxRetain(primary: Out<'_, Context>, device: Device) -> Result {
     let session = session()?;
     let _turn = PRIMARY_TURN.lock();
-    changing_state(forward::cuDevicePrimaryCtxRetain(primary, device))?;
+    forward::cuDevicePrimaryCtxRetain(primary, device)?;
     let mut registry = session.registry.write();
     let before = registry
         .contexts
         .get(&primary.get()?)
         .and_then(|info| info.retained)
         .unwrap_or(0);
-    registry.contexts.insert(
+    let known = registry.contexts.insert(
         primary.get()?,
         ContextInfo {
             device,
@@ -59,13 +61,16 @@ pub fn cuDevicePrimaryCtxRetain(primary: Out<'_, Context>, device: Device) -> Re
         },
     );
     drop(registry);
+    if !known.is_some_and(|info| info.is_active) {
+        forget_repeats();
+    }
     memory::spread_regions(session)
 }
 
 pub fn cuDevicePrimaryCtxRelease_v2(device: Device) -> Result {
     let session = session()?;
     let _turn = PRIMARY_TURN.lock();
-    changing_state(forward::cuDevicePrimaryCtxRelease_v2(device))?;
+    forward::cuDevicePrimaryCtxRelease_v2(device)?;
     update_primary(session, device, |info| {
         info.retained = info.retained.map(|count| count.saturating_sub(1));
         info.is_active &= info.retained != Some(0);
@@ -84,7 +89,7 @@ pub fn cuDevicePrimaryCtxReset_v2(device: Device) -> Result {
 /// Passes on the outcome of a call that may have changed a primary context's state. That is
 /// otherwise answered from memory, since PyTorch asks for it several times for each launch.
 fn changing_state(outcome: Result) -> Result {
-    crate::call::forget_repeats();
+    forget_repeats();
     outcome
 }
 
