@@ -10,6 +10,7 @@ use crate::codec::{Malformed, Reader, Writer};
 /// Compared at a time, so that unchanged memory goes at the speed of `memcmp`.
 const STRIDE: usize = 256;
 const WORD: usize = size_of::<u64>();
+const TOP_BITS: u64 = u64::from_ne_bytes([0x80; WORD]);
 
 /// How much memory is best compared in one step: a copy of it stays in the processor's cache.
 pub const CHUNK_LEN: usize = 32 << 10;
@@ -21,24 +22,36 @@ pub const BATCH_LEN: usize = 4 << 20;
 /// # Safety
 /// Each such byte must be writable.
 pub unsafe fn write_changes(new: &[u8], old: &[u8], destination: HostPtr) {
-    let strides = new.chunks(STRIDE).zip(old.chunks(STRIDE)).enumerate();
-    for (stride, (new, old)) in strides.filter(|(_, (new, old))| new != old) {
-        for (word, (new, old)) in new.chunks(WORD).zip(old.chunks(WORD)).enumerate() {
-            let start = (destination.cast::<u8>()).wrapping_add(stride * STRIDE + word * WORD);
-            match <[u8; WORD]>::try_from(new) {
-                // SAFETY: passed on to the caller. A whole word at once is quicker.
-                Ok(whole) if new.iter().zip(old).all(|(new, old)| new != old) => unsafe {
-                    start.cast::<[u8; WORD]>().write_unaligned(whole)
-                },
-                _ => (0..new.len())
-                    .filter(|&at| new[at] != old[at])
-                    .for_each(|at| {
-                        // SAFETY: passed on to the caller.
-                        unsafe { start.add(at).write_volatile(new[at]) }
-                    }),
+    let ((new_words, new_rest), (old_words, old_rest)) = (new.as_chunks(), old.as_chunks());
+    let mut place = destination.cast::<u8>();
+    for (new, old) in new_words.iter().zip(old_words) {
+        let mut changed = changed_bytes(new, old);
+        if changed == TOP_BITS {
+            // SAFETY: passed on to the caller.
+            unsafe { place.cast::<[u8; WORD]>().write_unaligned(*new) };
+        } else {
+            while changed != 0 {
+                let at = changed.trailing_zeros() as usize / 8;
+                // SAFETY: passed on to the caller.
+                unsafe { place.wrapping_add(at).write_volatile(new[at]) };
+                changed &= changed - 1;
             }
         }
+        place = place.wrapping_add(WORD);
     }
+    for (at, (new, old)) in new_rest.iter().zip(old_rest).enumerate() {
+        if new != old {
+            // SAFETY: passed on to the caller.
+            unsafe { place.wrapping_add(at).write_volatile(*new) };
+        }
+    }
+}
+
+/// The top bit of each byte in which two words differ.
+fn changed_bytes(new: &[u8; WORD], old: &[u8; WORD]) -> u64 {
+    let difference = u64::from_le_bytes(*new) ^ u64::from_le_bytes(*old);
+    // Any of a byte's low seven bits carries into its top one, and no further.
+    (((difference & !TOP_BITS) + !TOP_BITS) | difference) & TOP_BITS
 }
 
 /// Appends to `runs` the parts of `now` that differ from `twin`, and makes `twin` equal to it.
@@ -90,6 +103,28 @@ mod tests {
             [1, 3, 0, 0, 0, 0, 0, 0, 5, 5, 5, 5, 5, 5, 5, 5, 0]
         );
         assert_eq!(other[597..], [0, 4, 2]);
+    }
+
+    #[test]
+    fn every_pattern_of_changed_bytes_is_written_and_no_other() {
+        const LEN: usize = WORD + 3;
+        for (pattern, flip) in
+            (0..1 << LEN).flat_map(|each| [1, 0x80, 0xff].map(|flip| (each, flip)))
+        {
+            let with = |unchanged| -> [u8; LEN] {
+                std::array::from_fn(|at| {
+                    if pattern >> at & 1 == 1 {
+                        7 ^ flip
+                    } else {
+                        unchanged
+                    }
+                })
+            };
+            let mut other = [9; LEN];
+            // SAFETY: `other` is as long as the new bytes.
+            unsafe { write_changes(&with(7), &[7; LEN], HostPtr::new(other.as_mut_ptr())) };
+            assert_eq!(other, with(9));
+        }
     }
 
     #[test]

@@ -11,9 +11,15 @@ use crate::memory::Settled;
 use crate::session::session;
 use crate::{forward, thread};
 
+static STARTED: OnceLock<Result> = OnceLock::new();
+
+/// Whether the program has ever queued a host function, or put one in a graph.
+pub fn have_started() -> bool {
+    STARTED.get().is_some()
+}
+
 /// Starts a thread for each site, the first time. A program without callbacks never has one.
 pub fn start() -> Result {
-    static STARTED: OnceLock<Result> = OnceLock::new();
     let spawn = |site| {
         let builder = std::thread::Builder::new()
             .name("margay-callback".to_owned())

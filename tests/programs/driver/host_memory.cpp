@@ -198,6 +198,40 @@ CASE(a_download_overwrites_what_the_host_wrote_even_with_unchanged_data) {
     }
 }
 
+CASE(blocking_and_queued_copies_of_registered_memory_take_turns) {
+    start();
+    const size_t size = 300 * KiB;
+    CUstream stream = new_stream();
+    CUdeviceptr first = allocate(size), second = allocate(size);
+    Bytes one(size, 1), two(size, 2);
+    static uint8_t *host = new_pages(size / 4096);
+    CHECK(cuMemHostRegister(host, size, 0));
+    upload(second, two.data, size);
+
+    memcpy(host, one.data, size);
+    CHECK(cuMemcpyHtoD(first, host, size));
+    CHECK(cuMemcpyDtoH(host, second, size));
+    EXPECT_BYTES(host, two.data, size);
+    CHECK(cuMemcpyDtoHAsync(host, first, size, stream));
+    CHECK(cuStreamSynchronize(stream));
+    EXPECT_BYTES(host, one.data, size);
+
+    CHECK(cuMemcpyDtoH(host, second, size));
+    CHECK(cuMemcpyHtoDAsync(first, host, size, stream));
+    CHECK(cuStreamSynchronize(stream));
+    EXPECT_ON_DEVICE(first, two.data, size);
+
+    // A blocking upload reads what the work before it writes: a download, and a host function.
+    upload(second, one.data, size);
+    CHECK(cuMemcpyDtoHAsync(host, second, size, nullptr));
+    CHECK(cuMemcpyHtoD(first, host, size));
+    EXPECT_ON_DEVICE(first, one.data, size);
+    auto write_late = [](void *bytes) { linger(), memcpy(host, bytes, size); };
+    CHECK(cuLaunchHostFunc(nullptr, write_late, two.data));
+    CHECK(cuMemcpyHtoD(first, host, size));
+    EXPECT_ON_DEVICE(first, two.data, size);
+}
+
 CASE(registrations_may_not_overlap) {
     start();
     const CUresult overlap = CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;

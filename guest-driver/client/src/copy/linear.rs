@@ -14,7 +14,7 @@ use crate::far::is_far;
 use crate::report::refuse;
 use crate::route::site_of_stream;
 use crate::session::{Session, session};
-use crate::{forward, thread};
+use crate::{callbacks, forward, thread};
 
 /// A pageable copy up to this size travels in its command or its reply.
 const MAX_INLINE_LEN: usize = 32 << 10;
@@ -84,6 +84,18 @@ pub unsafe fn copy_linear(
     let may_be_captured = !registry.captures.is_empty();
     drop(registry);
 
+    // For a copy that is over on return, staging is several times as quick as updating a mirror.
+    let may_skip_mirror = order.is_blocking && len > MAX_INLINE_LEN;
+    if may_skip_mirror && to.has_idle_mirror(&from, session) {
+        to = Side::Pageable;
+    }
+    // Staging reads the source at once, when a host function may have yet to write it.
+    let is_staged_early =
+        may_skip_mirror && from.has_idle_mirror(&to, session) && !callbacks::have_started();
+    if is_staged_early {
+        from = Side::Pageable;
+    }
+
     let is_direct = [&to, &from]
         .iter()
         .all(|side| matches!(side, Side::Device { .. }));
@@ -127,7 +139,12 @@ pub unsafe fn copy_linear(
             let bytes = unsafe { slice::from_raw_parts(source.cast::<u8>(), len) };
             order.run(session, sides, order.is_blocking, || {
                 upload(session, bytes, copy, order, is_valid)
-            })
+            })?;
+            // From registered memory, unlike pageable, the bytes have arrived on return.
+            match is_staged_early {
+                true => cuStreamSynchronize(order.stream),
+                false => Ok(()),
+            }
         }
         (Some(destination), None) if matches!(to, Side::Pageable) => {
             from.confirm(source, len)?;

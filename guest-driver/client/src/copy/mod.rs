@@ -191,6 +191,22 @@ impl Side {
         }
     }
 
+    /// Whether this is registered memory whose mirror nothing is using, and `other` is on a device.
+    fn has_idle_mirror(&self, other: &Self, session: &Session) -> bool {
+        match (self, other) {
+            (
+                Self::Pinned {
+                    acts_as_device: false,
+                    mirror: Some(mirror),
+                    region: None,
+                    ..
+                },
+                Self::Device { .. },
+            ) => !session.mirrors.is_in_use(mirror),
+            _ => false,
+        }
+    }
+
     /// Refuses a side of a copy in pieces that runs past its allocation. The driver would see only
     /// pieces, each of which might fit the next allocation, and after the host side had been read.
     fn confirm(&self, address: u64, len: usize) -> Result {

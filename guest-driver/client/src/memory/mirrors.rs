@@ -92,6 +92,12 @@ impl Mirrors {
         !self.any.load(Ordering::Acquire)
     }
 
+    /// Whether a kernel or queued work may use any of a mirror.
+    pub fn is_in_use(&self, mirror: &Mirror) -> bool {
+        let watched = self.watched.lock();
+        watched.parts().any(|(used, _)| std::ptr::eq(used, mirror))
+    }
+
     /// Notes that any kernel may touch a mirror from now on.
     pub fn map(&self, session: &'static Session, mirror: &Arc<Mirror>) -> Result {
         self.change(|watched| {
