@@ -41,3 +41,11 @@ fn a_loop_of_launches_copies_and_events_takes_none() -> Result<()> {
     assert_eq!((waits(rounds).len(), waited), (999 * 8, None));
     Ok(())
 }
+
+#[test]
+fn retaining_an_active_context_forgets_nothing() -> Result<()> {
+    let trace = trace("client.cpp", "none", "retain_between_queries")?;
+    let queries = trace.lines().filter(|line| line.contains("CtxGetState"));
+    assert_eq!(queries.flat_map(waits).collect::<Vec<_>>(), [1, 0, 0]);
+    Ok(())
+}

@@ -99,6 +99,9 @@ CASE(advice_is_remembered_for_its_range) {
                  cuMemRangeGetAttribute(users, 8, read_mostly, memory, 4));
     EXPECT_ERROR(CUDA_ERROR_INVALID_VALUE,
                  cuMemAdvise(allocate(SIZE), SIZE, CU_MEM_ADVISE_SET_READ_MOSTLY, device));
+    EXPECT_ERROR(CUDA_ERROR_INVALID_VALUE,
+                 cuMemAdvise_v2(memory, SIZE, CU_MEM_ADVISE_SET_ACCESSED_BY,
+                                {CU_MEM_LOCATION_TYPE_HOST_NUMA, 0}));
 }
 
 CASE(prefetching_keeps_the_contents_and_is_remembered) {

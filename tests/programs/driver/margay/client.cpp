@@ -38,6 +38,17 @@ CASE(steady_loop) {
     for (uint32_t i = 0; i < 1000; i++) EXPECT_EQ(results[i], 10 + i);
 }
 
+CASE(retain_between_queries) {
+    start();
+    for (int i = 0; i < 3; i++) {
+        unsigned flags;
+        int is_active;
+        CHECK(cuDevicePrimaryCtxGetState(device, &flags, &is_active));
+        CHECK(cuDevicePrimaryCtxRetain(&context, device));
+        CHECK(cuDevicePrimaryCtxRelease(device));
+    }
+}
+
 CASE(the_driver_dies_in_a_call) {
     start();
     CUstream held = new_stream();
