@@ -33,7 +33,7 @@ pub use shares::{compare_shares, contend};
 pub use subject::serve;
 pub use tune::tune;
 pub use upkeep::{compare_counts, compare_upkeep};
-pub use work::{LARGEST_COPY, Thing, Work};
+pub use work::{LARGEST_COPY, Memory, Thing, Work};
 
 /// Why a benchmark has no figure.
 #[derive(Debug, thiserror::Error)]

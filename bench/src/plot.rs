@@ -1,9 +1,10 @@
-//! The speed of copies against their size, as an SVG picture with a panel for each kind of copy.
+//! The speed of copies against their size, as an SVG picture with a panel for each way
+//! of pinned and of pageable memory.
 
 use std::fmt::{self, Display};
 
 use crate::Work;
-use crate::work::size;
+use crate::work::{Memory, size};
 
 const PANEL: [f64; 2] = [420.0, 240.0];
 /// The curves' box within a panel: left, top, width and height.
@@ -25,13 +26,13 @@ pub(crate) struct Point {
 pub struct Plot(pub(crate) Vec<Point>);
 
 impl Plot {
-    fn panel(&self, f: &mut fmt::Formatter<'_>, kind: (bool, bool)) -> fmt::Result {
+    fn panel(&self, f: &mut fmt::Formatter<'_>, kind: (Memory, bool)) -> fmt::Result {
         let of_kind = |point: &Point| match point.work {
             Work::Copy {
-                pinned,
+                memory,
                 upward,
                 len,
-            } if (pinned, upward) == kind => Some((len, point.speeds)),
+            } if (memory, upward) == kind => Some((len, point.speeds)),
             _ => None,
         };
         let points: Vec<_> = self.0.iter().filter_map(of_kind).collect();
@@ -45,11 +46,11 @@ impl Plot {
         let x = |index: usize| left + width * index as f64 / (points.len().max(2) - 1) as f64;
         let y = |speed: f64| top + height * (1.0 - speed / ceiling);
 
-        let memory = if kind.0 { "Pinned" } else { "Pageable" };
+        let memory = kind.0;
         let direction = if kind.1 { "to" } else { "from" };
         writeln!(
             f,
-            r#"<text x="{left}" y="18" font-weight="bold">{memory}, {direction} the device, GB/s</text>"#
+            r#"<text x="{left}" y="18" font-weight="bold">{memory:?}, {direction} the device, GB/s</text>"#
         )?;
         for speed in (0..=5).map(|step| ceiling * f64::from(step) / 5.0) {
             let y = y(speed);
@@ -89,12 +90,12 @@ impl Display for Plot {
             r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12">"#
         )?;
         writeln!(f, r#"<rect width="100%" height="100%" fill="white"/>"#)?;
-        for kind @ (pinned, upward) in [(true, true), (true, false), (false, true), (false, false)]
-        {
-            let (x, y) = (f64::from(!upward) * PANEL[0], f64::from(!pinned) * PANEL[1]);
-            writeln!(f, r#"<g transform="translate({x} {y})">"#)?;
-            self.panel(f, kind)?;
-            writeln!(f, "</g>")?;
+        for (y, memory) in [(0.0, Memory::Pinned), (PANEL[1], Memory::Pageable)] {
+            for (x, upward) in [(0.0, true), (PANEL[0], false)] {
+                writeln!(f, r#"<g transform="translate({x} {y})">"#)?;
+                self.panel(f, (memory, upward))?;
+                writeln!(f, "</g>")?;
+            }
         }
         for (x, (name, style)) in [-110.0, 20.0]
             .map(|offset| PANEL[0] + offset)

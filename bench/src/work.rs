@@ -31,6 +31,30 @@ pub enum Thing {
     Client,
 }
 
+/// The host's side of a copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Memory {
+    /// The driver has allocated it.
+    Pinned,
+    /// The driver knows nothing of it.
+    Pageable,
+    /// The program has allocated it, and registered it.
+    Registered,
+}
+
+impl Memory {
+    pub(crate) const ALL: [Self; 3] = [Self::Pinned, Self::Pageable, Self::Registered];
+
+    /// The largest copy of it, when others are up to `largest`.
+    pub(crate) fn largest_copy(self, largest: usize) -> usize {
+        match self {
+            // Its mirror takes twice as much memory again.
+            Self::Registered => largest.min(64 << 20),
+            Self::Pinned | Self::Pageable => largest,
+        }
+    }
+}
+
 /// One operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Work {
@@ -46,8 +70,8 @@ pub enum Work {
     AllocateAndFree,
     /// A blocking copy.
     Copy {
-        /// Whether the host's side is pinned.
-        pinned: bool,
+        /// The host's side.
+        memory: Memory,
         /// Whether it goes to the device.
         upward: bool,
         /// How many bytes.
@@ -73,24 +97,28 @@ impl Work {
 
     /// Each kind of copy, in each size up to `largest`, with that size.
     pub(crate) fn copies(largest: usize) -> impl Iterator<Item = (Self, usize)> {
-        let kinds = [(true, true), (true, false), (false, true), (false, false)];
-        kinds.into_iter().flat_map(move |(pinned, upward)| {
-            let sizes = COPY_SIZES.into_iter().filter(move |&len| len <= largest);
-            sizes.map(move |len| {
-                let copy = Self::Copy {
-                    pinned,
-                    upward,
-                    len,
-                };
-                (copy, len)
+        let kinds = Memory::ALL.map(|memory| [(memory, true), (memory, false)]);
+        kinds
+            .into_iter()
+            .flatten()
+            .flat_map(move |(memory, upward)| {
+                let largest = memory.largest_copy(largest);
+                let sizes = COPY_SIZES.into_iter().filter(move |&len| len <= largest);
+                sizes.map(move |len| {
+                    let copy = Self::Copy {
+                        memory,
+                        upward,
+                        len,
+                    };
+                    (copy, len)
+                })
             })
-        })
     }
 
     /// A copy between pinned memory and the device.
     pub(crate) fn pinned_copy(upward: bool, len: usize) -> Self {
         Self::Copy {
-            pinned: true,
+            memory: Memory::Pinned,
             upward,
             len,
         }
@@ -106,11 +134,11 @@ impl fmt::Display for Work {
             Self::ThousandLaunches => f.pad("1,000 launches and a wait"),
             Self::AllocateAndFree => f.pad("an allocation and a free"),
             Self::Copy {
-                pinned,
+                memory,
                 upward,
                 len,
             } => {
-                let memory = if pinned { "pinned" } else { "pageable" };
+                let memory = format!("{memory:?}").to_lowercase();
                 let direction = if upward { "to" } else { "from" };
                 f.pad(&format!("{memory}, {direction} the device, {}", size(len)))
             }

@@ -7,6 +7,7 @@ use margay_abi::*;
 use super::{Subject, time};
 use crate::Error;
 use crate::side::Turn;
+use crate::work::Memory;
 
 /// A source, a destination, and the device memory between them.
 pub struct Buffers {
@@ -42,11 +43,17 @@ impl Subject {
         Ok(turn)
     }
 
-    fn allocate_buffers(&self, pinned: bool) -> Result<Buffers> {
-        let len = self.largest_copy;
+    fn allocate_buffers(&self, memory: Memory) -> Result<Buffers> {
+        let len = memory.largest_copy(self.largest_copy);
         let host = || -> Result<&'static mut [u64]> {
-            if !pinned {
-                return Ok(vec![0; len / 8].leak());
+            if memory != Memory::Pinned {
+                let words = vec![0; len / 8].leak();
+                if memory == Memory::Registered {
+                    let start = HostPtr::new(words.as_mut_ptr());
+                    // SAFETY: the memory is never freed.
+                    unsafe { self.driver.cuMemHostRegister_v2(start, len, 0) }?;
+                }
+                return Ok(words);
             }
             let mut start = HostPtr::NULL;
             // SAFETY: the driver returns `len` aligned bytes, which are never freed.
@@ -71,17 +78,17 @@ impl Subject {
     /// Copies fresh data there and back, one way of which is timed, and compares.
     pub(super) fn time_copy(
         &mut self,
-        pinned: bool,
+        memory: Memory,
         upward: bool,
         len: usize,
     ) -> Result<Turn, Error> {
-        if len > self.largest_copy {
+        if len > memory.largest_copy(self.largest_copy) {
             return Err(Error::Wrong("a copy is larger than its buffers"));
         }
-        let slot = usize::from(pinned);
+        let slot = memory as usize;
         let buffers = self.buffers[slot]
             .take()
-            .map_or_else(|| self.allocate_buffers(pinned), Ok)?;
+            .map_or_else(|| self.allocate_buffers(memory), Ok)?;
         let Buffers {
             source,
             destination,

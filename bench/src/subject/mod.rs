@@ -13,6 +13,7 @@ use self::copies::Buffers;
 use self::things::{Echoer, Held};
 use crate::counts::Counts;
 use crate::side::Turn;
+use crate::work::Memory;
 use crate::{Error, Work, median};
 
 /// Adds `n` to the counter at `a`, which for `n` of one is all that the counting driver does.
@@ -80,7 +81,7 @@ struct Subject {
     launched: u64,
     largest_copy: usize,
     /// Pageable, then pinned.
-    buffers: [Option<Buffers>; 2],
+    buffers: [Option<Buffers>; Memory::ALL.len()],
     held: Vec<Held>,
     echoer: Option<Echoer>,
 }
@@ -106,7 +107,7 @@ impl Subject {
             counter,
             launched: 0,
             largest_copy,
-            buffers: [None, None],
+            buffers: Default::default(),
             held: Vec::new(),
             echoer: None,
         })
@@ -122,10 +123,10 @@ impl Subject {
             Work::ThousandLaunches => time(1, || self.launch_and_wait(1000)),
             Work::AllocateAndFree => time(BATCH, || repeat(BATCH, || self.allocate_and_free())),
             Work::Copy {
-                pinned,
+                memory,
                 upward,
                 len,
-            } => return self.time_copy(pinned, upward, len),
+            } => return self.time_copy(memory, upward, len),
             Work::Pin(len) => return self.time_pin(len),
             Work::OneMore(thing, others) => return self.time_one_more(thing, others),
             Work::PipeRoundTrip => {

@@ -19,6 +19,7 @@ fn the_benchmark_prints_each_figure() -> Result<()> {
         "ping-pongs added",
         "a call that waits",
         "pinned, from the device, 1 MiB",
+        "registered, to the device, 1 MiB",
         "clients: 16, cores: 2",
         "wake-ups in an idle second",
         "one more module",
