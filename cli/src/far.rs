@@ -10,7 +10,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, ensure};
 use margay_fabric::{Directory, Keys, Lender, NodeAddress, StewardOptions, TenantId};
 use margay_hub::Placement;
-use margay_node::{Installation, Share, Size};
+use margay_node::{Config, Installation, Share, Size};
 
 use crate::node_args::ConfigArgs;
 use crate::pool;
@@ -65,23 +65,28 @@ impl FarArgs {
     pub fn add_to(
         &self,
         placement: &mut Placement,
-        keys: Option<&Path>,
-        flags: &ConfigArgs,
+        config: &Config,
+        config_file: Option<&Path>,
         tenant: Option<TenantId>,
     ) -> Result<()> {
         if self.specs.is_empty() && !placement.is_mixed() {
             return Ok(());
         }
-        let config = flags.load()?;
-        let keys = std::path::absolute(keys.or(config.node.keys.as_deref()).context(
+        let keys = std::path::absolute(config.node.keys.as_ref().context(
             "nodes lend memory to nobody without credentials: give --keys DIR, from `margay keys`",
         )?)?;
         Keys::load(&keys)?;
         let mut arguments: Vec<OsString> = vec!["steward".into(), "--keys".into(), (&keys).into()];
         if self.specs.iter().any(|spec| spec.node.is_none()) {
-            pool::open(&config, Some(&keys))?.context(pool::NO_ETCD)?;
-            arguments.extend(config.pool.etcd.map(|urls| format!("--etcd={urls}").into()));
-            if let Some(file) = &flags.config {
+            pool::open(config, Some(&keys))?.context(pool::NO_ETCD)?;
+            arguments.extend(
+                config
+                    .pool
+                    .etcd
+                    .iter()
+                    .map(|urls| format!("--etcd={urls}").into()),
+            );
+            if let Some(file) = config_file {
                 arguments.extend(["--config".into(), std::path::absolute(file)?.into()]);
             }
         }

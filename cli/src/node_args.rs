@@ -92,8 +92,7 @@ impl NodeArgs {
     }
 
     /// The node that gives this tenant these local GPUs, or all that it may use if there are none.
-    pub fn open(&self, gpus: &[GpuOption], origin: Origin) -> Result<Node> {
-        let mut config = self.config.load()?;
+    pub fn open(&self, mut config: Config, gpus: &[GpuOption], origin: Origin) -> Result<Node> {
         let applicant = Applicant {
             wishes: Wish::from_options(gpus),
             ..Applicant::new(self.name(&origin), origin)

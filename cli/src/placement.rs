@@ -8,8 +8,10 @@ use anyhow::{Context, Result, ensure};
 use margay_abi::Uuid;
 use margay_fabric::{Keys, Loan, NodeAddress, RelayOptions, RemoteSpec, TenantId, survey};
 use margay_hub::{Placement, Source};
-use margay_node::{Applicant, GpuOption, Installation, Node, Origin, Share, inert, is_name};
-use margay_pool::{Claim, Claimant, Pool, Request, Route};
+use margay_node::{
+    Applicant, Config, GpuOption, Installation, Node, Origin, Share, inert, is_name,
+};
+use margay_pool::{Claim, Claimant, Request, Route};
 
 use crate::far::FarArgs;
 use crate::node_args::NodeArgs;
@@ -73,29 +75,40 @@ pub struct PlacementArgs {
 impl PlacementArgs {
     /// Finds each GPU, and checks that its node will lend it.
     pub fn open(&self, origin: Origin) -> Result<Placement> {
-        let mut placement = self.find_gpus(origin)?;
-        (self.far).add_to(
-            &mut placement,
-            self.keys.as_deref(),
-            &self.node.config,
-            self.tenant,
-        )?;
+        let mut config = self.node.config.load()?;
+        config.node.keys = self.keys.clone().or(config.node.keys);
+        let search = Search { args: self, config };
+        let mut placement = search.find_gpus(origin)?;
+        let file = self.node.config.config.as_deref();
+        (self.far).add_to(&mut placement, &search.config, file, self.tenant)?;
         Ok(placement)
     }
+}
 
+/// The flags, with the configuration as it was when they were acted on.
+struct Search<'a> {
+    args: &'a PlacementArgs,
+    config: Config,
+}
+
+impl Search<'_> {
     fn find_gpus(&self, origin: Origin) -> Result<Placement> {
-        if let [Wanted::Pool(request)] = &self.gpus[..] {
+        if let [Wanted::Pool(request)] = &self.args.gpus[..] {
             return self.open_pooled(request, origin);
         }
         ensure!(
-            !self.gpus.iter().any(|gpu| matches!(gpu, Wanted::Pool(_))),
+            !self
+                .args
+                .gpus
+                .iter()
+                .any(|gpu| matches!(gpu, Wanted::Pool(_))),
             "--gpu pool: claims all the GPUs at once, and takes no other --gpu: give one with a count, like pool:2"
         );
-        if self.gpus.iter().all(|gpu| gpu.node().is_none()) {
-            return Ok(self.node.open(&self.local_options(), origin)?.into());
+        if self.args.gpus.iter().all(|gpu| gpu.node().is_none()) {
+            return Ok(self.open_local(origin)?.into());
         }
         let mut nodes: Vec<_> = Vec::new();
-        for node in self.gpus.iter().map(Wanted::node) {
+        for node in self.args.gpus.iter().map(Wanted::node) {
             nodes.extend((!nodes.contains(&node)).then_some(node));
         }
         let (mut sources, mut devices) = (Vec::new(), Vec::new());
@@ -103,13 +116,14 @@ impl PlacementArgs {
             let (source, uuids) = match node {
                 Some(node) => self.open_remote(node)?,
                 None => {
-                    let node = self.node.open(&self.local_options(), origin.clone())?;
+                    let node = self.open_local(origin.clone())?;
                     let uuids = node.devices().to_vec();
                     (Source::Local(node), uuids)
                 }
             };
             // A spec such as `auto` stands for several GPUs, which all take its place.
-            let positions = (0..self.gpus.len()).filter(|&at| self.gpus[at].node() == node);
+            let positions =
+                (0..self.args.gpus.len()).filter(|&at| self.args.gpus[at].node() == node);
             let last = positions.clone().next_back().unwrap_or_default();
             let positions = positions.chain(std::iter::repeat(last));
             devices.extend(positions.zip(uuids).map(|(at, uuid)| (at, (index, uuid))));
@@ -120,27 +134,23 @@ impl PlacementArgs {
         Ok(Placement::new(sources, devices)?)
     }
 
-    fn local_options(&self) -> Vec<GpuOption> {
+    fn open_local(&self, origin: Origin) -> Result<Node> {
         let local = |gpu: &Wanted| match gpu {
             Wanted::Local(option) => Some(option.clone()),
             Wanted::Remote(..) | Wanted::Pool(_) => None,
         };
-        self.gpus.iter().filter_map(local).collect()
-    }
-
-    /// The pool, if the flags, the environment or the configuration name one.
-    pub fn pool(&self) -> Result<Option<Pool>> {
-        pool::open(&self.node.config.load()?, self.keys.as_deref())
+        let options: Vec<_> = self.args.gpus.iter().filter_map(local).collect();
+        self.args.node.open(self.config.clone(), &options, origin)
     }
 
     fn open_pooled(&self, request: &Request, origin: Origin) -> Result<Placement> {
         let claimant = Claimant {
-            name: self.node.name(&origin),
-            license: self.license.clone(),
-            sockets: self.node.sockets(&self.node.config.load()?),
+            name: self.args.node.name(&origin),
+            license: self.args.license.clone(),
+            sockets: self.args.node.sockets(&self.config),
         };
         ensure!(is_name(&claimant.name), margay_node::Refusal::BadName);
-        let pool = self.pool()?.context(pool::NO_ETCD)?;
+        let pool = pool::open(&self.config, None)?.context(pool::NO_ETCD)?;
         let claim = pool.claim(request, &claimant)?;
         let applicant = Applicant::new(claimant.name, origin);
         Ok(self.place(&claim, &applicant)?.keeping(claim))
@@ -178,7 +188,7 @@ impl PlacementArgs {
     }
 
     fn keys_for(&self, node: &NodeAddress) -> Result<PathBuf> {
-        let keys = (self.keys.clone()).or(self.node.config.load()?.node.keys);
+        let keys = self.config.node.keys.as_ref();
         Ok(std::path::absolute(keys.with_context(|| {
             format!("{node} serves nobody without credentials: give --keys DIR, from `margay keys`")
         })?)?)
@@ -193,7 +203,7 @@ impl PlacementArgs {
     fn relays(&self, node: &NodeAddress, loans: Vec<Loan>) -> Result<Source> {
         let keys = self.keys_for(node)?;
         let (node, installation) = (node.clone(), Installation::current()?);
-        let tenant = self.tenant;
+        let tenant = self.args.tenant;
         let admit = move || {
             let options = RelayOptions {
                 node: node.clone(),
@@ -217,7 +227,7 @@ impl PlacementArgs {
         let offered = survey(node, keys)?;
         let uuids: Vec<_> = offered.iter().map(|device| device.uuid).collect();
         let mut loans: Vec<Loan> = Vec::new();
-        for gpu in self.gpus.iter().filter(|gpu| gpu.node() == Some(node)) {
+        for gpu in self.args.gpus.iter().filter(|gpu| gpu.node() == Some(node)) {
             let &Wanted::Remote(ref spec, share) = gpu else {
                 continue;
             };
