@@ -1,7 +1,7 @@
 //! The GPUs of a guest without the module, from its variables or its file.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -10,21 +10,33 @@ use margay_control::route::{self, GPUS_VARIABLE, RCUDA_VARIABLE};
 use margay_fabric::TenantId;
 use margay_fabric::keys::Role;
 use margay_hub::Placement;
-use margay_node::Origin;
+use margay_node::{ConfigError, Format, Origin, Source};
 
 use crate::placement::PlacementArgs;
 
-const FILE_VERSION: i64 = 1;
+const FORMAT: Format = Format {
+    version: 1,
+    has_headings: false,
+};
 /// More than one program can use.
 const MAX_RCUDA_DEVICES: u32 = 256;
 
 /// Which GPUs to use, as the flags of `margay run` would say it.
-#[derive(Debug, Default, PartialEq, Eq, serde::Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Debug, Default, PartialEq, Eq)]
 pub struct Choice {
     pub gpus: Vec<String>,
     pub keys: Option<PathBuf>,
     pub etcd: Option<String>,
+}
+
+/// `guest.toml`
+#[derive(Default, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct GuestFile {
+    version: Option<i64>,
+    gpus: Vec<String>,
+    keys: Option<PathBuf>,
+    etcd: Option<String>,
 }
 
 #[derive(Debug, Parser)]
@@ -37,8 +49,7 @@ impl Choice {
     /// The file's, with each part that a variable gives in its place.
     pub fn current() -> Result<Self> {
         let variable = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
-        let read =
-            |path: PathBuf| Self::read(&path).with_context(|| format!("cannot use {path:?}"));
+        let read = |path: PathBuf| Self::parse(&Source::read(&path)?);
         let file = route::guest_file()
             .map(read)
             .transpose()?
@@ -67,24 +78,17 @@ impl Choice {
         })
     }
 
-    fn read(path: &Path) -> Result<Self> {
-        let mut choice = Self::parse(&fs::read_to_string(path)?)?;
-        choice.keys = choice.keys.map(|keys| path.with_file_name("").join(keys));
-        Ok(choice)
-    }
-
-    fn parse(text: &str) -> Result<Self> {
-        let brief = |error: toml::de::Error| anyhow!("{}", error.message());
-        let mut table: toml::Table = text.parse().map_err(brief)?;
-        match table.remove("version").and_then(|value| value.as_integer()) {
-            Some(FILE_VERSION) => table.try_into().map_err(brief),
-            Some(other) => {
-                bail!(
-                    "it has version {other}, and this release reads {FILE_VERSION}: upgrade Margay"
-                )
-            }
-            None => bail!("it must start with `version = {FILE_VERSION}`"),
+    fn parse(source: &Source) -> Result<Self, ConfigError> {
+        let file: GuestFile = source.parse(&FORMAT)?;
+        if file.version.is_none() {
+            let cure = format!("it must start with `version = {}`", FORMAT.version);
+            return Err(source.error(0, cure));
         }
+        Ok(Self {
+            gpus: file.gpus,
+            keys: file.keys.map(|keys| source.folder().join(keys)),
+            etcd: file.etcd,
+        })
     }
 
     /// The same as flags, after `others`.
@@ -203,17 +207,36 @@ mod tests {
         assert!(rcuda("1", &[("RCUDAPROTO", "UDP")]).contains("TCP or IB"));
     }
 
+    fn parse(bytes: &[u8]) -> Result<Choice, ConfigError> {
+        Choice::parse(&Source::decode("/etc/guest.toml".as_ref(), bytes)?)
+    }
+
     #[test]
-    fn the_file_has_a_version_and_no_unknown_key() {
-        let choice = Choice::parse("version = 1\ngpus = ['tcp://a/0']").unwrap();
-        assert_eq!(choice.gpus, ["tcp://a/0"]);
-        for (text, expected) in [
-            ("gpus = []", "version = 1"),
-            ("version = 2\nnovelty = 1", "upgrade Margay"),
-            ("version = 1\ngpu = []", "unknown field `gpu`"),
+    fn the_file_opens_as_editors_save_it() {
+        let text = "\u{feff}version = 1\r\ngpus = ['tcp://a/0']\r\nkeys = 'keys'";
+        let wide: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [text.as_bytes(), &wide] {
+            let choice = parse(bytes).unwrap();
+            assert_eq!(choice.gpus, ["tcp://a/0"]);
+            assert_eq!(choice.keys, Some("/etc/keys".into()));
+        }
+    }
+
+    #[test]
+    fn a_mistake_in_the_file_has_its_line_and_cure() {
+        for (text, line, cure) in [
+            ("gpus = []", 1, "version = 1"),
+            ("version = 2\nnovelty = 1", 1, "upgrade Margay"),
+            ("version = 1\ngpu = []", 2, "did you mean `gpus`?"),
+            ("version = 1\n\nnovelty = 1", 3, "remove it"),
+            ("version = 1\ngpus = 'tcp://a/0'", 2, "gpus = ['tcp://a/0']"),
         ] {
-            let said = Choice::parse(text).unwrap_err().to_string();
-            assert!(said.contains(expected), "{said}");
+            let said = parse(text.as_bytes()).unwrap_err().to_string();
+            assert!(
+                said.contains(&format!("guest.toml, line {line} ")),
+                "{said}"
+            );
+            assert!(said.contains(cure), "{said}");
         }
     }
 }

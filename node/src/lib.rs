@@ -35,7 +35,9 @@ pub use admission::{Applicant, Choice, Origin, Refusal, Wish};
 pub use amount::{BadAmount, ClientCount, Count, Size, Weight};
 pub use booking::{Booking, ClaimId};
 pub use claims::{Hold, Membership, Occupancy, Petition, Rejection, Reservation, Verdict};
-pub use config::{Config, ConfigError, Limits, MetricsAddress, Policy, PoolSettings, Settings};
+pub use config::{
+    Config, ConfigError, Format, Limits, MetricsAddress, Policy, PoolSettings, Settings, Source,
+};
 pub use connection::hold;
 pub use far::{Borrower, FarLoan, FarMemory};
 pub use installation::Installation;

@@ -2,12 +2,8 @@
 
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use crate::inert;
-
-/// How much of a line an error quotes.
-const MAX_QUOTE_LEN: usize = 120;
 
 /// Why a configuration file cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -26,6 +22,11 @@ impl ConfigError {
             message: inert(&message.to_string()),
         }
     }
+
+    pub(super) fn at_line(self, number: usize, text: &str) -> Self {
+        let line = Some((number, inert(text)));
+        Self { line, ..self }
+    }
 }
 
 impl Display for ConfigError {
@@ -38,49 +39,8 @@ impl Display for ConfigError {
     }
 }
 
-/// A file's text, kept to name its lines.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Source {
-    path: PathBuf,
-    text: Arc<str>,
-}
-
-impl Source {
-    pub fn new(path: &Path, text: &str) -> Self {
-        Self {
-            path: path.to_owned(),
-            text: text.into(),
-        }
-    }
-
-    fn line_at(&self, offset: usize) -> (usize, &str) {
-        let before = &self.text[..self.text.floor_char_boundary(offset)];
-        let start = before.rfind('\n').map_or(0, |end| end + 1);
-        let line = self.text[start..].lines().next().unwrap_or_default().trim();
-        let line = &line[..line.floor_char_boundary(MAX_QUOTE_LEN)];
-        (before.matches('\n').count() + 1, line)
-    }
-
-    /// An error at a byte of the text.
-    pub fn error(&self, offset: usize, message: impl Display) -> ConfigError {
-        let (number, text) = self.line_at(offset);
-        ConfigError {
-            line: Some((number, inert(text))),
-            ..ConfigError::of_file(&self.path, message)
-        }
-    }
-
-    /// The parser's error, with a cure if one suggests itself.
-    pub fn explain(&self, error: &toml::de::Error) -> ConfigError {
-        let (offset, message) = (error.span().map_or(0, |span| span.start), error.message());
-        match cure(self.line_at(offset).1, message) {
-            Some(cure) => self.error(offset, format!("{message}; {cure}")),
-            None => self.error(offset, message),
-        }
-    }
-}
-
-fn cure(line: &str, message: &str) -> Option<String> {
+/// What is likely to mend the line of which the parser says this.
+pub(super) fn cure(line: &str, message: &str, has_headings: bool) -> Option<String> {
     if message.starts_with("unknown field") {
         // The names come in backquotes: first the unknown one, then those that are known there.
         let mut names = message.split('`').skip(1).step_by(2);
@@ -89,6 +49,7 @@ fn cure(line: &str, message: &str) -> Option<String> {
         let best = names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
         return Some(match best.filter(|name| likeness(name) > 0.5) {
             Some(name) => format!("did you mean `{name}`?"),
+            None if !has_headings => "remove it".to_owned(),
             None => "check that it is under the right heading: [node], [pool], [defaults] or [tenant.NAME]"
                 .to_owned(),
         });
@@ -105,7 +66,7 @@ fn cure(line: &str, message: &str) -> Option<String> {
     if line.contains('\u{a0}') {
         return Some("replace the no-break space with a plain one".to_owned());
     }
-    if line.starts_with('[') {
+    if has_headings && line.starts_with('[') {
         return Some(
             "write a heading like [node], [defaults], [tenant.alice] or [tenant.\"any name\"]"
                 .to_owned(),

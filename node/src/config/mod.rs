@@ -2,12 +2,11 @@
 
 mod error;
 mod pool;
+mod source;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -16,16 +15,16 @@ use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
 pub use self::error::ConfigError;
-use self::error::Source;
 pub use self::pool::{Policy, PoolSettings};
+pub use self::source::{Format, Source};
 use crate::amount::as_in_flags;
 use crate::text::{MAX_NAME_LEN, is_name};
 use crate::{ClientCount, Count, Gpu, GpuOption, Size, Weight};
 
-/// The version of the file's format.
-const VERSION: i64 = 1;
-/// The longest file, which has room for many times the tenants that a node admits.
-const MAX_FILE_LEN: u64 = 16 << 20;
+const FORMAT: Format = Format {
+    version: 1,
+    has_headings: true,
+};
 
 /// All that the operator decides.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -150,53 +149,19 @@ impl FromStr for MetricsAddress {
 impl Config {
     /// Reads a file. Relative paths in it start from its folder.
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes))
-            .map_err(|error| ConfigError::of_file(path, format!("cannot read it: {error}")))?;
-        if bytes.len() as u64 > MAX_FILE_LEN {
-            return Err(ConfigError::of_file(
-                path,
-                "it is longer than the limit of 16 MiB",
-            ));
-        }
-        Self::parse(path, &bytes)
+        Self::parse(Source::read(path)?)
     }
 
-    fn parse(path: &Path, bytes: &[u8]) -> Result<Self, ConfigError> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: Option<Spanned<i64>>,
-        }
-        let (text, _, is_garbled) = encoding_rs::UTF_8.decode(bytes);
-        let source = Source::new(path, &text);
-        if let Some(at) = text.find('\u{fffd}').filter(|_| is_garbled) {
-            return Err(source.error(at, "this is not UTF-8: save the file as UTF-8"));
-        }
-        // A write that failed leaves such a file, and a reload must not take it for "no limits".
-        if text.trim().is_empty() {
-            let cure =
-                format!("it is empty: write version = {VERSION} if it is meant to set nothing");
-            return Err(ConfigError::of_file(path, cure));
-        }
-        // First, since a newer file's keys are no mistakes.
-        let Versioned { version } =
-            toml::from_str(&text).map_err(|error| source.explain(&error))?;
-        if let Some(version) = version.filter(|version| *version.get_ref() != VERSION) {
-            let cure = format!(
-                "this release reads version {VERSION}: upgrade Margay, or write version = {VERSION}"
-            );
-            return Err(source.error(version.span().start, cure));
-        }
-        let mut config: Self = toml::from_str(&text).map_err(|error| source.explain(&error))?;
+    fn parse(source: Source) -> Result<Self, ConfigError> {
+        let mut config: Self = source.parse(&FORMAT)?;
         if let Some(name) = config.tenants.keys().find(|name| !is_name(name.get_ref())) {
             let cure = format!(
                 "a name has 1 to {MAX_NAME_LEN} bytes, no control or invisible characters, and no space at either end"
             );
             return Err(source.error(name.span().start, cure));
         }
-        config.node.start_paths_from(path.parent().unwrap_or(path));
-        config.pool.start_paths_from(path.parent().unwrap_or(path));
+        config.node.start_paths_from(source.folder());
+        config.pool.start_paths_from(source.folder());
         Ok(Self { source, ..config })
     }
 

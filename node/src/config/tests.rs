@@ -23,7 +23,7 @@ weight = 3
 "#;
 
 fn parse(bytes: impl AsRef<[u8]>) -> Result<Config, ConfigError> {
-    Config::parse(Path::new("/etc/node.toml"), bytes.as_ref())
+    Source::decode(Path::new("/etc/node.toml"), bytes.as_ref()).and_then(Config::parse)
 }
 
 #[test]
