@@ -3,6 +3,7 @@
 mod bench_cpu;
 mod bench_pool;
 mod bench_remote;
+mod bench_samples;
 mod check;
 mod coverage;
 mod dist;
@@ -51,6 +52,8 @@ enum Task {
         #[arg(long)]
         quick: bool,
     },
+    /// Time NVIDIA's samples through Margay, and on the CPU device alone
+    BenchSamples(bench_samples::Args),
     /// Run the tests
     Test {
         /// Run the slow ones too
@@ -92,6 +95,7 @@ fn run(task: Task) -> Result<()> {
         Task::BenchCpu => bench_cpu::run(),
         Task::BenchPool => bench_pool::run(),
         Task::BenchRemote { quick } => bench_remote::run(quick),
+        Task::BenchSamples(args) => bench_samples::run(&args),
         Task::Demo => check::demo(),
         Task::Test { full } => check::test(full),
         Task::Stress(args) => stress::run(&args),
