@@ -13,6 +13,7 @@ pub mod handshake;
 pub mod libraries;
 pub mod messages;
 pub mod patience;
+mod plain;
 pub mod queue;
 pub mod sites;
 pub mod window;

@@ -63,45 +63,9 @@ macro_rules! plain {
     )*};
 }
 
-plain!(u8, u32, i32, u64, usize, f32, Callback);
-plain!(
-    DeviceAttribute,
-    PeerAttribute,
-    AtomicOperation,
-    ExecAffinityType,
-    ExecAffinity,
-    Limit,
-    CacheConfig,
-    SharedConfig
-);
-plain!(
-    FunctionAttribute,
-    FunctionLoadingState,
-    ModuleLoadingMode,
-    JitInputType,
-    CaptureMode,
-    CaptureStatus
-);
-plain!(
-    PointerAttribute,
-    PoolAttribute,
-    Location,
-    Access,
-    AccessDesc,
-    AllocationType
-);
-plain!(
-    AddressMode,
-    FilterMode,
-    ArrayFormat,
-    ArrayDescriptor,
-    Array3DDescriptor,
-    SparseProperties,
-    MemoryRequirements,
-    TextureDesc,
-    ResourceViewDesc
-);
-plain!(NodeType, EdgeData, GraphMemAttribute);
+margay_wire::for_plain_types!(plain);
+// The client has given their devices this site's numbers.
+plain!(Location, AccessDesc);
 
 macro_rules! handles {
     ($($type:ty),*) => {$(

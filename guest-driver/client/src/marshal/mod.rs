@@ -112,45 +112,9 @@ macro_rules! plain {
     )*};
 }
 
-plain!(u8, u32, i32, u64, usize, f32, Callback, LinearCopy);
-plain!(
-    DeviceAttribute,
-    PeerAttribute,
-    AtomicOperation,
-    ExecAffinityType,
-    ExecAffinity,
-    Limit,
-    CacheConfig,
-    SharedConfig
-);
-plain!(
-    FunctionAttribute,
-    FunctionLoadingState,
-    ModuleLoadingMode,
-    JitInputType,
-    CaptureMode,
-    CaptureStatus
-);
-plain!(PointerAttribute, PoolAttribute, Access, AllocationType);
-plain!(IpcMemHandle, IpcEventHandle, PoolPointerHandle, Memcpy3D);
-plain!(
-    AddressMode,
-    FilterMode,
-    ArrayFormat,
-    ArrayDescriptor,
-    Array3DDescriptor,
-    SparseProperties,
-    MemoryRequirements,
-    TextureDesc,
-    ResourceViewDesc
-);
-plain!(
-    NodeType,
-    EdgeData,
-    GraphMemAttribute,
-    UpdateResultInfo,
-    InstantiateResult
-);
+margay_wire::for_plain_types!(plain);
+plain!(LinearCopy, Memcpy3D, UpdateResultInfo, InstantiateResult);
+plain!(IpcMemHandle, IpcEventHandle, PoolPointerHandle);
 
 /// For handles. Those with a `scope` order the call against other threads' calls that use them.
 macro_rules! handles {
