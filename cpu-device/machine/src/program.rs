@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::code::Function;
 use crate::compile::{self, Entry, Initializer};
-use crate::{Dim3, Environment, InvalidLaunch, Launch, LaunchError, LoadError, Simd, exec, syntax};
+use crate::{Dim3, Environment, InvalidLaunch, Launch, LaunchError, LoadError, Simd, exec};
 
 /// One PTX text.
 #[derive(Clone, Copy, Debug)]
@@ -110,13 +110,6 @@ impl Program {
     /// As [`Program::link`], for a chosen set of the host's vector instructions.
     pub fn link_for(sources: &[Source<'_>], simd: Simd) -> Result<Self, LoadError> {
         compile::link(sources, simd)
-    }
-
-    /// Checks the syntax of one text, which may use symbols that it does not define.
-    pub fn check_syntax(source: Source<'_>) -> Result<(), LoadError> {
-        syntax::parse(source.text)
-            .map(drop)
-            .map_err(|problem| problem.locate(&source))
     }
 
     /// The kernels. [`Module::launch`] takes an index into this list.
