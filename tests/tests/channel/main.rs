@@ -65,6 +65,7 @@ fn main() -> ExitCode {
         worker::another_protocol_version_is_refused_with_the_cure,
         worker::a_malformed_command_ends_only_its_client,
         worker::no_truncated_command_crashes_a_worker,
+        worker::no_driver_sees_a_memset_that_passes_the_last_address,
         worker::the_workers_own_memory_cannot_be_named,
         worker::an_ipc_handle_opens_only_within_its_tenant,
         worker::registered_memory_is_not_let_go,

@@ -5,7 +5,8 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use margay_abi::*;
-use margay_tests::Result;
+use margay_node::{GpuSpec, Installation, Node};
+use margay_tests::{Dist, Result};
 use margay_wire::calls::{self, BITMAP_LEN};
 use margay_wire::codec::{Message, Reader};
 use margay_wire::command::ReplyHeader;
@@ -100,6 +101,40 @@ pub fn no_truncated_command_crashes_a_worker() -> Result<()> {
         if client.receive(position).is_none() {
             assert!(is_dismissal(&last_words(&client.worker)), "{}", call.name);
             client = RawClient::new(&stranger(&node));
+        }
+    }
+    Ok(())
+}
+
+/// The counting driver has no memsets, so one that reaches it is "not supported".
+pub fn no_driver_sees_a_memset_that_passes_the_last_address() -> Result<()> {
+    let installation = Installation::of(Dist::find()?.margay());
+    let driver = GpuSpec::Driver(installation.counting_driver());
+    let node = Node::with_installation(installation, &[driver]).unwrap();
+    let mut client = RawClient::new(&stranger(&node));
+    let destination = client.allocate();
+    for (height, expected) in [(2, Status::NOT_SUPPORTED), (1 << 60, Status::INVALID_VALUE)] {
+        let fill = MemsetNodeParams {
+            destination,
+            pitch: 64,
+            value: 0,
+            element_size: 1,
+            width: 1,
+            height,
+        };
+        let (node, owner) = (GraphNode::NULL, Context::NULL);
+        for (call, arguments) in [
+            (calls::margayFill, arguments![fill, Stream::LEGACY, 0_u32]),
+            (
+                calls::cuGraphMemsetNodeSetParams,
+                arguments![node, 1_u8, fill],
+            ),
+            (
+                calls::cuGraphNodeSetParams,
+                arguments![node, 1_u8, NodeType::MEMSET, fill, owner],
+            ),
+        ] {
+            assert_eq!(client.call(call, arguments), Err(expected), "{}", call.name);
         }
     }
     Ok(())
