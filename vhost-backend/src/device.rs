@@ -9,7 +9,7 @@ use bytemuck::Zeroable;
 use margay_device_abi::virtio::{self, Events, VQ_COUNT, op};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use vhost::vhost_user::{VhostUserProtocolFeatures, VhostUserVirtioFeatures};
-use vhost_user_backend::{VhostUserBackendMut, VringMutex};
+use vhost_user_backend::VhostUserBackendMut;
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_MQ, virtio_blk_config};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
@@ -24,6 +24,7 @@ use crate::reactor::{Mailbox, News, Source};
 use crate::request::{self, Answer};
 use crate::ring::{self, Progress, Ring, RingError, Taken};
 use crate::session::{Epoch, Session};
+use crate::vring::Vring;
 
 pub const UNSHARED_RAM: &str = "the guest's RAM is not shared with the backend: give QEMU \
     `-object memory-backend-memfd,id=ram,size=SIZE,share=on -machine memory-backend=ram`, or \
@@ -54,7 +55,7 @@ pub struct Device {
     memory: GuestMemoryAtomic<GuestMemoryMmap>,
     backing: Backing,
     /// Empty until the library first shows them to us.
-    vrings: Arc<[VringMutex]>,
+    vrings: Arc<[Vring]>,
     /// Where each was left.
     progress: [Progress; VQ_COUNT],
     session: Session,
@@ -272,7 +273,7 @@ impl Device {
 
 impl VhostUserBackendMut for Device {
     type Bitmap = ();
-    type Vring = VringMutex;
+    type Vring = Vring;
 
     fn num_queues(&self) -> usize {
         VQ_COUNT
@@ -340,7 +341,7 @@ impl VhostUserBackendMut for Device {
         &mut self,
         _queue: u16,
         _events: EventSet,
-        vrings: &[VringMutex],
+        vrings: &[Vring],
         _thread: usize,
     ) -> io::Result<()> {
         if self.vrings.is_empty() {

@@ -21,5 +21,6 @@ mod request;
 mod ring;
 mod server;
 mod session;
+mod vring;
 
 pub use server::{Backend, Error};

@@ -2,11 +2,12 @@
 
 use std::io;
 
-use vhost_user_backend::{VringMutex, VringT};
+use vhost_user_backend::VringT;
 use virtio_queue::{QueueOwnedT, QueueT};
 use vm_memory::{GuestMemoryError, GuestMemoryMmap};
 
 use crate::chain::{Malformed, Message, Room};
+use crate::vring::Vring;
 
 /// Why a virtqueue cannot be used. Only a reset by the guest is likely to mend it.
 #[derive(Debug, thiserror::Error)]
@@ -23,14 +24,14 @@ pub enum RingError {
 pub type Taken = Result<Message, (Room, Malformed)>;
 
 /// Whether the VMM has both started and enabled `vring`.
-pub fn is_live(vring: &VringMutex) -> bool {
+pub fn is_live(vring: &Vring) -> bool {
     let state = vring.get_ref();
     state.is_enabled() && state.get_queue().ready()
 }
 
 #[derive(Clone, Copy)]
 pub struct Ring<'a> {
-    pub vring: &'a VringMutex,
+    pub vring: &'a Vring,
     pub memory: &'a GuestMemoryMmap,
 }
 

@@ -66,6 +66,7 @@ fn no_state_of_the_virtqueues_outlasts_a_reset() {
             _ => broken += 1,
         }
         vmm.boot(epoch, VERSION);
+        eventually(|| vmm.are_kicks_read().then_some(()));
         for index in 0..rig.host.started() {
             eventually(|| rig.host.worker(index).record().is_reaped.then_some(()));
         }

@@ -9,7 +9,7 @@ use virtio_queue::desc::split::Descriptor;
 use vm_memory::{Bytes, GuestAddress};
 
 use crate::vmm::{FREE, INDIRECT, NEXT, QUEUE_SIZE, REGION, WRITE};
-use crate::{AT, PAGE, Rig};
+use crate::{AT, PAGE, Rig, eventually};
 
 const HEADER: u32 = 40;
 
@@ -224,4 +224,17 @@ fn a_flood_that_is_never_read_queues_nothing_and_the_vm_still_stops() {
     let events: Vec<_> = (0..2).flat_map(|_| vmm.batch_events()).collect();
     assert!(events.len() <= 2 && events.contains(&(1, 0)), "{events:?}");
     assert_eq!(vmm.unmap(1, AT, PAGE), status::OK);
+}
+
+#[test]
+fn a_kick_that_is_gone_when_it_is_read_stops_no_later_one() {
+    let rig = Rig::new();
+    let mut vmm = rig.boot();
+    vmm.stop();
+    vmm.share_one_kick();
+    vmm.start().unwrap();
+    for client in 1..=3 {
+        assert_eq!(vmm.open(client, b"").status, status::OK);
+        eventually(|| vmm.are_kicks_read().then_some(()));
+    }
 }

@@ -1,6 +1,7 @@
 //! A VMM and its guest's driver in one, free to do what no real one would.
 
 use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::sync::atomic::Ordering;
 
@@ -322,6 +323,26 @@ impl Vmm {
             &[],
         );
         self.collect(VQ_DOORBELL);
+    }
+
+    /// From the next start, a kick wakes the backend for every queue, and all but one find it gone.
+    pub fn share_one_kick(&mut self) {
+        let kick = EventFd::new(EFD_NONBLOCK).unwrap();
+        for queue in &mut self.queues {
+            queue.kick = kick.try_clone().unwrap();
+        }
+    }
+
+    /// Heartbeats serve the queues too, so only this shows that the backend still hears kicks.
+    pub fn are_kicks_read(&self) -> bool {
+        self.queues.iter().all(|queue| {
+            let info = format!("/proc/self/fdinfo/{}", queue.kick.as_raw_fd());
+            let info = std::fs::read_to_string(info).unwrap();
+            let count = info
+                .lines()
+                .find_map(|line| line.strip_prefix("eventfd-count:"));
+            count.unwrap().trim() == "0"
+        })
     }
 
     pub fn listen(&mut self) {
