@@ -12,18 +12,23 @@ pub const SHORTEST: usize = 16 << 20;
 pub unsafe fn copy(source: *const u8, destination: *mut u8, len: usize) {
     use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
     const LINE: usize = 64;
+    // A load waits for a store just before it with the same offset in a page, and a large `malloc`
+    // lies 16 bytes into its page. So two lines are loaded whole before either is stored.
+    const BLOCK: usize = 2 * LINE;
+    const VECTORS: usize = BLOCK / size_of::<__m128i>();
 
     let start = destination.align_offset(LINE).min(len);
-    let end = len - (len - start) % LINE;
+    let end = len - (len - start) % BLOCK;
     // SAFETY: the three parts make up the caller's ranges, each store is aligned, and the fence
     // comes before anything else can touch what was stored.
     unsafe {
         destination.copy_from_nonoverlapping(source, start);
-        for line in (start..end).step_by(LINE) {
-            let (from, to) = (source.add(line), destination.add(line));
-            for index in 0..LINE / size_of::<__m128i>() {
-                let bytes = _mm_loadu_si128(from.cast::<__m128i>().add(index));
-                _mm_stream_si128(to.cast::<__m128i>().add(index), bytes);
+        for block in (start..end).step_by(BLOCK) {
+            let from = source.add(block).cast::<__m128i>();
+            let to = destination.add(block).cast::<__m128i>();
+            let loaded: [_; VECTORS] = std::array::from_fn(|at| _mm_loadu_si128(from.add(at)));
+            for (at, bytes) in loaded.into_iter().enumerate() {
+                _mm_stream_si128(to.add(at), bytes);
             }
         }
         _mm_sfence();
@@ -39,7 +44,8 @@ mod tests {
     #[test]
     fn just_the_bytes_arrive_at_any_alignment() {
         let source: Vec<u8> = (1..=255).collect();
-        for (offset, len) in (0..70).flat_map(|offset| [0, 1, 63, 64, 200].map(|len| (offset, len)))
+        for (offset, len) in
+            (0..70).flat_map(|offset| [0, 1, 127, 128, 200].map(|len| (offset, len)))
         {
             let (mut copied, mut expected) = ([0; 300], [0; 300]);
             expected[offset..][..len].copy_from_slice(&source[3..][..len]);
