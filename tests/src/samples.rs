@@ -80,6 +80,13 @@ pub enum Verdict {
     NotBuilt,
 }
 
+impl Verdict {
+    /// Whether the sample counts as having passed.
+    pub fn is_pass(self) -> bool {
+        matches!(self, Self::Verified | Self::Ran)
+    }
+}
+
 /// Every sample on the list.
 pub fn all() -> impl Iterator<Item = Sample> {
     let lines = LIST.lines().filter(|line| !line.starts_with('#'));
@@ -238,13 +245,17 @@ impl Sample {
         }
     }
 
-    /// Builds and runs the sample, and succeeds if it is verified or ran.
-    pub fn passes(&self, compiler: Compiler, runner: &crate::Runner) -> Result<()> {
-        let outcome = runner.run(&self.job(&self.build(compiler)?))?;
-        match self.judge(&outcome) {
-            (Verdict::Verified | Verdict::Ran, _) => Ok(()),
+    /// Succeeds if the run is verified or ran.
+    pub fn accept(&self, outcome: &Outcome) -> Result<()> {
+        match self.judge(outcome) {
+            (verdict, _) if verdict.is_pass() => Ok(()),
             (_, reason) => Err(outcome.failure(&reason)),
         }
+    }
+
+    /// Builds and runs the sample, and succeeds if it is verified or ran.
+    pub fn passes(&self, compiler: Compiler, runner: &crate::Runner) -> Result<()> {
+        self.accept(&runner.run(&self.job(&self.build(compiler)?))?)
     }
 }
 

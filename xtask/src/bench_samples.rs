@@ -1,12 +1,11 @@
 //! `cargo xtask bench-samples`: each sample's wall time through Margay, beside its time on the CPU
 //! device alone.
 
-use anyhow::{Result, ensure};
-use margay_tests::samples::{self, Pace, Sample, Verdict};
+use anyhow::Result;
+use margay_tests::samples::Pace;
 use margay_tests::{Compiler, Job, Outcome, Place, Program, Runner};
 
-use crate::samples::build_all;
-use crate::{dist, setup};
+use crate::samples::{build_all, named_or_core, prepare};
 
 /// The most that a sample may take, beyond start-up, as a multiple of its native time.
 const TARGET: f64 = 1.02;
@@ -32,7 +31,7 @@ impl Sides {
         &self,
         job: &Job,
         turns: u8,
-        check: impl Fn(Outcome) -> Result<()>,
+        check: impl Fn(Outcome) -> margay_tests::Result<()>,
     ) -> Result<[f64; 2]> {
         let mut least = [f64::INFINITY; 2];
         for _ in 0..turns {
@@ -49,24 +48,15 @@ impl Sides {
     fn start_up(&self) -> Result<f64> {
         let program = Program::new("driver/margay/first_kernel.cu").flags(["-cudart", "shared"]);
         let job = Job::new(program.build()?).args(["first_kernel"]);
-        let check = |outcome: Outcome| Ok(outcome.passed().map(drop)?);
+        let check = |outcome: Outcome| outcome.passed().map(drop);
         let [native, through] = self.time(&job, START_UP_TURNS, check)?;
         Ok(through - native)
     }
 }
 
-fn chosen(names: &[String]) -> margay_tests::Result<Vec<Sample>> {
-    if !names.is_empty() {
-        return names.iter().map(|name| samples::find(name)).collect();
-    }
-    let is_quick = |sample: &Sample| sample.group == "core" && sample.pace <= Pace::Quick;
-    Ok(samples::all().filter(is_quick).collect())
-}
-
 pub fn run(args: &Args) -> Result<()> {
-    let samples = chosen(&args.names)?;
-    setup::samples(samples.iter().any(|sample| sample.pace == Pace::Slow))?;
-    dist::refresh()?;
+    let samples = named_or_core(&args.names, |sample| sample.pace <= Pace::Quick)?;
+    prepare(&samples)?;
     let builds = build_all(&samples, Compiler::Margay);
     let sides = Sides([
         Runner::new(Place::Native, 2)?,
@@ -84,12 +74,7 @@ pub fn run(args: &Args) -> Result<()> {
     );
     let (mut totals, mut met) = ([0.0; 2], 0);
     for (sample, build) in samples.iter().zip(builds) {
-        let check = |outcome| {
-            let (verdict, reason) = sample.judge(&outcome);
-            let is_good = matches!(verdict, Verdict::Verified | Verdict::Ran);
-            ensure!(is_good, "{} did not pass: {reason}", sample.name);
-            Ok(())
-        };
+        let check = |outcome| sample.accept(&outcome);
         let [native, through] = sides.time(&sample.job(&build?), args.turns, check)?;
         let ratio = (through - start_up) / native;
         println!(

@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Result, bail, ensure};
-use margay_tests::samples::{self, Verdict};
+use anyhow::{Result, ensure};
+use margay_tests::samples;
 use margay_tests::{Compiler, Place, Runner, repository};
 
 use crate::process::{Run, cargo};
@@ -155,10 +155,8 @@ pub fn demo() -> Result<()> {
         println!("\n== {name} in a QEMU guest");
         let outcome = guest.run(&sample.job(&sample.build(Compiler::Margay)?))?;
         print!("{}{}", outcome.stdout, outcome.stderr);
-        match sample.judge(&outcome) {
-            (Verdict::Verified | Verdict::Ran, _) => {}
-            (_, reason) => bail!("{name} failed: {reason}"),
-        }
+        let (verdict, reason) = sample.judge(&outcome);
+        ensure!(verdict.is_pass(), "{name} failed: {reason}");
     }
     println!("\nTo run a program of your own: target/dist/bin/margay run --vm -- PROGRAM");
     Ok(())

@@ -83,24 +83,31 @@ impl Args {
     }
 
     fn samples(&self) -> Result<Vec<Sample>> {
-        if !self.names.is_empty() {
-            return self
-                .names
-                .iter()
-                .map(|name| Ok(samples::find(name)?))
-                .collect();
-        }
         let slowest = match (self.quick, self.vm) {
             (true, true) => Pace::Guest,
             (true, false) => Pace::Quick,
             (false, _) => Pace::Slow,
         };
-        let is_chosen = |sample: &Sample| {
+        named_or_core(&self.names, |sample| {
             let cannot_pass = self.tcp && NEED_LIVE_HOST_MEMORY.contains(&sample.name);
-            sample.group == "core" && sample.pace <= slowest && !cannot_pass
-        };
-        Ok(samples::all().filter(is_chosen).collect())
+            sample.pace <= slowest && !cannot_pass
+        })
     }
+}
+
+/// The samples of these names, or if there are none, the core ones that are wanted.
+pub fn named_or_core(names: &[String], is_wanted: impl Fn(&Sample) -> bool) -> Result<Vec<Sample>> {
+    if !names.is_empty() {
+        return names.iter().map(|name| Ok(samples::find(name)?)).collect();
+    }
+    let core = samples::all().filter(|sample| sample.group == "core");
+    Ok(core.filter(is_wanted).collect())
+}
+
+/// Installs what the samples need, and builds the distribution that they run on.
+pub fn prepare(samples: &[Sample]) -> Result<()> {
+    setup::samples(samples.iter().any(|sample| sample.pace == Pace::Slow))?;
+    dist::refresh()
 }
 
 struct Row {
@@ -111,12 +118,7 @@ struct Row {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    setup::samples(
-        args.samples()?
-            .iter()
-            .any(|sample| sample.pace == Pace::Slow),
-    )?;
-    dist::refresh()?;
+    prepare(&args.samples()?)?;
     report(args)
 }
 
@@ -164,10 +166,7 @@ pub fn report(args: &Args) -> Result<()> {
 
     print_table(&rows);
     println!("Each sample's output is in {}", logs.display());
-    let good = rows
-        .iter()
-        .filter(|row| matches!(row.verdict, Verdict::Verified | Verdict::Ran))
-        .count();
+    let good = rows.iter().filter(|row| row.verdict.is_pass()).count();
     let needed = if args.names.is_empty() && !args.quick {
         CORE_TARGET
     } else {

@@ -1,6 +1,6 @@
 //! NVIDIA's samples that use the libraries, on the CPU device's routines.
 
-use margay_tests::samples::{self, Pace, Sample, Verdict};
+use margay_tests::samples::{self, Pace, Sample};
 use margay_tests::{Compiler, Place, Result, Runner, Trial, trial};
 
 use crate::library_headers;
@@ -34,9 +34,8 @@ fn passes(sample: &Sample, is_remote: bool) -> Result<()> {
         runner
     };
     let outcome = runner.run(&job)?;
-    match sample.judge(&outcome) {
-        _ if outcome.stdout.contains(COMPLAINT) => Err(outcome.failure("its result is wrong")),
-        (Verdict::Verified | Verdict::Ran, _) => Ok(()),
-        (_, reason) => Err(outcome.failure(&reason)),
+    if outcome.stdout.contains(COMPLAINT) {
+        return Err(outcome.failure("its result is wrong"));
     }
+    sample.accept(&outcome)
 }

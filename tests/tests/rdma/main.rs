@@ -10,7 +10,7 @@ use std::process::{Command, ExitCode};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use margay_tests::samples::{self, Verdict};
+use margay_tests::samples;
 use margay_tests::{Compiler, Dist, Error, Job, OnFile, Program, Result, Trial, run_trials, trial};
 use rig::{Rig, ensure, margay_run};
 
@@ -178,10 +178,7 @@ fn sample_passes(rig: &mut Rig, name: &str) -> Result<()> {
         .pair
         .client
         .run(&job.behind(margay_run(&rig.pair, "keys", 1)))?;
-    match sample.judge(&outcome) {
-        (Verdict::Verified | Verdict::Ran, _) => Ok(()),
-        (_, reason) => Err(outcome.failure(&reason)),
-    }
+    sample.accept(&outcome)
 }
 
 fn two_rails_share_each_copy(rig: &mut Rig) -> Result<()> {

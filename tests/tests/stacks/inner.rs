@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use margay_tests::samples::{self, Verdict};
+use margay_tests::samples;
 use margay_tests::{Compiler, Dist, Ending, Error, Outcome, Program, Result, quote, repository};
 
 use crate::lab::{Lab, assert_has, spell};
@@ -103,10 +103,8 @@ impl<'a> Inner<'a> {
             stderr: String::new(),
             time: Duration::ZERO,
         };
-        match sample.judge(&outcome) {
-            (Verdict::Verified | Verdict::Ran, _) => Ok(outcome.stdout),
-            (_, reason) => Err(outcome.failure(&reason)),
-        }
+        sample.accept(&outcome)?;
+        Ok(outcome.stdout)
     }
 
     pub fn samples(&self) -> Result<()> {
