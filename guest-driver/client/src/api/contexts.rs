@@ -34,7 +34,6 @@ fn update_primary(
     change(info);
     if !info.is_active {
         drop(registry);
-        forget_repeats();
         forget_contents(session, context);
     }
 }
