@@ -93,22 +93,19 @@ struct Search<'a> {
 
 impl Search<'_> {
     fn find_gpus(&self, origin: Origin) -> Result<Placement> {
-        if let [Wanted::Pool(request)] = &self.args.gpus[..] {
+        let gpus = &self.args.gpus;
+        if let [Wanted::Pool(request)] = &gpus[..] {
             return self.open_pooled(request, origin);
         }
         ensure!(
-            !self
-                .args
-                .gpus
-                .iter()
-                .any(|gpu| matches!(gpu, Wanted::Pool(_))),
+            !gpus.iter().any(|gpu| matches!(gpu, Wanted::Pool(_))),
             "--gpu pool: claims all the GPUs at once, and takes no other --gpu: give one with a count, like pool:2"
         );
-        if self.args.gpus.iter().all(|gpu| gpu.node().is_none()) {
+        if gpus.iter().all(|gpu| gpu.node().is_none()) {
             return Ok(self.open_local(origin)?.into());
         }
         let mut nodes: Vec<_> = Vec::new();
-        for node in self.args.gpus.iter().map(Wanted::node) {
+        for node in gpus.iter().map(Wanted::node) {
             nodes.extend((!nodes.contains(&node)).then_some(node));
         }
         let (mut sources, mut devices) = (Vec::new(), Vec::new());
@@ -122,8 +119,7 @@ impl Search<'_> {
                 }
             };
             // A spec such as `auto` stands for several GPUs, which all take its place.
-            let positions =
-                (0..self.args.gpus.len()).filter(|&at| self.args.gpus[at].node() == node);
+            let positions = (0..gpus.len()).filter(|&at| gpus[at].node() == node);
             let last = positions.clone().next_back().unwrap_or_default();
             let positions = positions.chain(std::iter::repeat(last));
             devices.extend(positions.zip(uuids).map(|(at, uuid)| (at, (index, uuid))));

@@ -80,7 +80,7 @@ struct Subject {
     counter: DevicePtr,
     launched: u64,
     largest_copy: usize,
-    /// Pageable, then pinned.
+    /// For each kind of memory.
     buffers: [Option<Buffers>; Memory::ALL.len()],
     held: Vec<Held>,
     echoer: Option<Echoer>,

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use margay_control::{Control, Extent, sealed_file};
-use margay_wire::queue::{Producer, QUEUE_LEN, QueueMemory};
+use margay_wire::queue::{Producer, QUEUE_LEN, QueueMemory, overlaps};
 use margay_wire::window::{PAGE_SIZE, Window};
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::{FallocateFlags, fallocate};
@@ -97,8 +97,10 @@ impl<'a> Requests<'a> {
 
     fn unmap(&mut self, address: u64, len: u64) -> Result<(), Failure> {
         let regions = self.regions.read().within(address, len)?;
-        let overlaps = |start| margay_wire::queue::overlaps(start, address, len);
-        for (id, _) in self.queues.extract_if(.., |_, start| overlaps(*start)) {
+        for (id, _) in self
+            .queues
+            .extract_if(.., |_, start| overlaps(*start, address, len))
+        {
             self.postbox.post(News::Closed(id));
         }
         self.control.unmap(address, len)?;

@@ -9,7 +9,7 @@ use std::sync::{Arc, mpsc};
 
 use margay_control::{Bell, Extent, Incoming, Reply, Request, Socket};
 use margay_wire::codec::Reader;
-use margay_wire::queue::{QUEUE_LEN, QueueMemory, ReadAhead};
+use margay_wire::queue::{QUEUE_LEN, QueueMemory, ReadAhead, overlaps};
 use margay_wire::window::PAGE_SIZE;
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::{RecvFlags, SendFlags};
@@ -144,8 +144,10 @@ impl Requests {
 
     fn unmap(&mut self, address: u64, len: u64) -> Result<(), Failure> {
         let regions = self.memory.within(address, len)?;
-        let overlaps = |start| margay_wire::queue::overlaps(start, address, len);
-        for (id, _) in self.queues.extract_if(.., |_, start| overlaps(*start)) {
+        for (id, _) in self
+            .queues
+            .extract_if(.., |_, start| overlaps(*start, address, len))
+        {
             self.gateway.0.post(Errand::Close(id));
         }
         self.gateway.ask(Ask::Unmap { address, len })?;
