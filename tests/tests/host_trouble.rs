@@ -1,9 +1,13 @@
 //! What a program and its user are told when the host's side is missing, too old, dead or stuck.
 
+use std::os::fd::AsFd;
 use std::process::Command;
+use std::thread;
 
 use margay_abi::Status;
+use margay_control::Listener;
 use margay_tests::{Dist, Ending, Job, Outcome, Place, Program, Result, Runner, programs_dir};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tempfile::TempDir;
 
 fn client(case: &str) -> Result<Job> {
@@ -96,5 +100,36 @@ fn initialization_fails_with_its_cause() -> Result<()> {
         let outcome = outcome.printed(&format!("cuInit: {}\n", status.0))?;
         assert_one_line_has(&outcome, &["margay: ", cause]);
     }
+    Ok(())
+}
+
+/// The test stands in for systemd, which holds the socket and starts the service for a client.
+#[test]
+fn a_service_that_cannot_start_tells_the_client_that_waits_for_it() -> Result<()> {
+    let (dist, folder) = (Dist::find()?, TempDir::new().unwrap());
+    let socket = folder.path().join("socket");
+    let listener = Listener::bind(&socket).unwrap();
+    let job = client("initialize")?
+        .env("LD_LIBRARY_PATH", &dist.libraries().to_string_lossy())
+        .env("MARGAY_SOCKET", &socket.to_string_lossy());
+    let client = thread::spawn(move || Runner::new(Place::Native, 1)?.run(&job));
+    let minute = Timespec {
+        tv_sec: 60,
+        tv_nsec: 0,
+    };
+    assert_eq!(
+        poll(&mut [PollFd::new(&listener, PollFlags::IN)], Some(&minute)),
+        Ok(1)
+    );
+
+    let mut service = Command::new(dist.margay());
+    service.args(["serve", "--fd", "0", "--node"]);
+    service.arg(folder.path().join("no-such-node"));
+    service.stdin(listener.as_fd().try_clone_to_owned().unwrap());
+    assert!(!service.output().unwrap().status.success());
+
+    let refused = format!("cuInit: {}\n", Status::DEVICE_UNAVAILABLE.0);
+    let outcome = client.join().unwrap()?.printed(&refused)?;
+    assert_one_line_has(&outcome, &["cannot reach the node", "no-such-node"]);
     Ok(())
 }
