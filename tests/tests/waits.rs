@@ -5,11 +5,15 @@ use margay_tests::{Job, Place, Program, Result, Runner};
 const MOST_WAITS_TO_THE_FIRST_RESULT: u32 = 12;
 
 fn trace(source: &str, runtime: &str, case: &str) -> Result<String> {
+    trace_on(&Runner::new(Place::Margay, 1)?, source, runtime, case)
+}
+
+fn trace_on(runner: &Runner, source: &str, runtime: &str, case: &str) -> Result<String> {
     let program = Program::new(format!("driver/margay/{source}")).flags(["-cudart", runtime]);
     let job = Job::new(program.build()?)
         .args([case])
         .env("MARGAY_LOG", "trace");
-    Ok(Runner::new(Place::Margay, 1)?.run(&job)?.passed()?.stderr)
+    Ok(runner.run(&job)?.passed()?.stderr)
 }
 
 /// The waits of each driver call in a trace.
@@ -47,5 +51,23 @@ fn retaining_an_active_context_forgets_nothing() -> Result<()> {
     let trace = trace("client.cpp", "none", "retain_between_queries")?;
     let queries = trace.lines().filter(|line| line.contains("CtxGetState"));
     assert_eq!(queries.flat_map(waits).collect::<Vec<_>>(), [1, 0, 0]);
+    Ok(())
+}
+
+#[test]
+fn a_mirror_is_fetched_once_for_an_event_behind_its_copy() -> Result<()> {
+    let remote = Runner::new(Place::Margay, 1)?.over_tcp(&[&[0]])?;
+    let trace = trace_on(
+        &remote,
+        "client.cpp",
+        "none",
+        "events_behind_mirrored_copies",
+    )?;
+    let calls = trace
+        .lines()
+        .filter(|line| line.contains("EventSynchronize"));
+    let waits: Vec<_> = calls.flat_map(waits).collect();
+    // The first fetch also opens a queue to fetch through.
+    assert!(matches!(waits[..], [2..=4, 1, 2, 1]), "{waits:?}");
     Ok(())
 }

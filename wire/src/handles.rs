@@ -67,7 +67,8 @@ pub fn non_blocking(stream: Stream) -> Stream {
     Stream(stream.0 | NON_BLOCKING)
 }
 
-pub(crate) fn is_blocking(stream: Stream) -> bool {
+/// Whether the legacy stream orders against a stream.
+pub fn is_blocking(stream: Stream) -> bool {
     stream.0 & NON_BLOCKING == 0
 }
 

@@ -1,7 +1,7 @@
 // Pinned, registered and mapped host memory.
 #include <sys/mman.h>
 
-#include "support.h"
+#include "graphs.h"
 
 static CUdeviceptr mapped_address(void *host) {
     CUdeviceptr address;
@@ -230,6 +230,56 @@ CASE(blocking_and_queued_copies_of_registered_memory_take_turns) {
     CHECK(cuLaunchHostFunc(nullptr, write_late, two.data));
     CHECK(cuMemcpyHtoD(first, host, size));
     EXPECT_ON_DEVICE(first, two.data, size);
+}
+
+// Holds a download back while `meanwhile` waits for other work. `owner`'s stream carries it.
+template <class Body> static void expect_download_after(CUcontext owner, Body meanwhile) {
+    uint32_t *host = (uint32_t *)new_pages(1);
+    CHECK(cuMemHostRegister(host, 4, CU_MEMHOSTREGISTER_PORTABLE));
+    CHECK(cuCtxPushCurrent(owner));
+    CUstream stream = new_stream();
+    CUdeviceptr word = new_word(7);
+    Gate gate(stream);
+    CHECK(cuCtxPopCurrent(&owner));
+    CHECK(cuMemcpyDtoHAsync(host, word, 4, stream));
+    meanwhile(stream);
+    gate.open();
+    CHECK(cuStreamSynchronize(stream));
+    EXPECT_EQ(*host, 7);
+}
+
+CASE(a_download_arrives_after_a_wait_for_another_context) {
+    start();
+    CUcontext other;
+    CHECK(cuCtxCreate(&other, 0, device));
+    CHECK(cuCtxPopCurrent(&other));
+    expect_download_after(other, [](CUstream) { CHECK(cuCtxSynchronize()); });
+}
+
+CASE(a_download_arrives_after_a_wait_for_an_event_elsewhere) {
+    start();
+    CUevent event = new_event();
+    for (CUstream elsewhere : {new_stream(), (CUstream) nullptr})
+        expect_download_after(context, [&](CUstream held) {
+            CHECK(cuEventRecord(event, held));
+            CHECK(cuEventRecord(event, elsewhere));
+            CHECK(cuEventSynchronize(event));
+        });
+}
+
+CASE(a_download_arrives_after_a_wait_for_an_event_that_a_graph_has_recorded) {
+    start();
+    CUevent event = new_event();
+    CUstream elsewhere = new_stream();
+    CUgraph graph = new_graph();
+    CUgraphNode node;
+    CHECK(cuGraphAddEventRecordNode(&node, graph, nullptr, 0, event));
+    CUgraphExec record = instantiate(graph);
+    expect_download_after(context, [&](CUstream held) {
+        CHECK(cuEventRecord(event, held));
+        CHECK(cuGraphLaunch(record, elsewhere));
+        CHECK(cuEventSynchronize(event));
+    });
 }
 
 CASE(registrations_may_not_overlap) {

@@ -231,21 +231,21 @@ pub fn cuCtxSynchronize_v2(target: Context) -> Result {
         target
     };
     let settled = session()?.mirrors.settling_context(context);
-    synchronize(settled, || forward::cuCtxSynchronize_v2(target))
+    synchronize(|| forward::cuCtxSynchronize_v2(target).and(Ok(settled)))
 }
 
-/// Runs a call whose success shows that work is over, with mirrors brought up to date around it.
-pub(super) fn synchronize(settled: Settled, call: impl FnOnce() -> Result) -> Result {
+/// Runs a call whose success shows that some work is over, with mirrors brought up to date around it.
+pub(super) fn synchronize(call: impl FnOnce() -> Result<Settled>) -> Result {
     let session = session()?;
     // A kernel may be waiting for something that the program has written since its launch.
     session.mirrors.before_submit(session)?;
     match call() {
-        Ok(()) => session.mirrors.after_wait(session, settled),
+        Ok(settled) => session.mirrors.after_wait(session, settled),
         // A program that polls may also be watching a flag that a kernel sets.
         Err(Status::NOT_READY) => session
             .mirrors
             .after_wait(session, Settled::NOTHING)
             .and(Err(Status::NOT_READY)),
-        failure => failure,
+        Err(failure) => Err(failure),
     }
 }

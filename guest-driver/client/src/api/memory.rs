@@ -69,7 +69,7 @@ pub fn cuMemFree_v2(address: DevicePtr) -> Result {
         Some(region) => region.release(session),
         None if address != 0 && !session.space.is_device(address) => Err(Status::INVALID_VALUE),
         None => free(address, || {
-            synchronize(Settled::NOTHING, || forward::cuMemFree_v2(address))
+            synchronize(|| forward::cuMemFree_v2(address).and(Ok(Settled::NOTHING)))
         }),
     }
 }

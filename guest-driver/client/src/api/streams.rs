@@ -64,15 +64,13 @@ pub fn cuStreamDestroy_v2(stream: Stream) -> Result {
 }
 
 pub fn cuStreamQuery(stream: Stream) -> Result {
-    synchronize(session()?.mirrors.settling_stream(stream), || {
-        forward::cuStreamQuery(stream)
-    })
+    let settled = session()?.mirrors.settling_stream(stream);
+    synchronize(|| forward::cuStreamQuery(stream).and(Ok(settled)))
 }
 
 pub fn cuStreamSynchronize(stream: Stream) -> Result {
-    synchronize(session()?.mirrors.settling_stream(stream), || {
-        forward::cuStreamSynchronize(stream)
-    })
+    let settled = session()?.mirrors.settling_stream(stream);
+    synchronize(|| forward::cuStreamSynchronize(stream).and(Ok(settled)))
 }
 
 pub fn cuStreamWaitEvent(stream: Stream, event: Event, flags: u32) -> Result {
@@ -210,8 +208,12 @@ pub fn cuEventRecordWithFlags(event: Event, stream: Stream, flags: u32) -> Resul
             .is_some_and(|(context, _)| registry.event_context(event) == Some(context));
     let may_be_captured = !registry.captures.is_empty();
     drop(registry);
-    forward::cuEventRecordWithFlags(Wait::unless(is_valid), event, stream, flags)?;
-    if is_valid && !may_be_captured {
+    let is_plain = is_valid && !may_be_captured;
+    let settled = session.mirrors.settling_event(stream).filter(|_| is_plain);
+    session.mirrors.last_record.record(event, settled, || {
+        forward::cuEventRecordWithFlags(Wait::unless(is_valid), event, stream, flags)
+    })?;
+    if is_plain {
         return Ok(());
     }
     let mut registry = session.registry.write();
@@ -228,10 +230,26 @@ pub fn cuEventRecordWithFlags(event: Event, stream: Stream, flags: u32) -> Resul
     Ok(())
 }
 
+/// Runs `call`, which succeeds if the event has happened.
+fn await_event(event: Event, call: impl FnOnce() -> Result) -> Result {
+    let session = session()?;
+    synchronize(|| {
+        if session.mirrors.is_idle() {
+            return call().and(Ok(Settled::NOTHING));
+        }
+        let settled = session.mirrors.last_record.wait(event, call)?;
+        // A graph may have recorded it again, behind other work.
+        match session.registry.read().has_graph_events {
+            true => Ok(Settled::NOTHING),
+            false => Ok(settled),
+        }
+    })
+}
+
 pub fn cuEventQuery(event: Event) -> Result {
-    synchronize(Settled::NOTHING, || forward::cuEventQuery(event))
+    await_event(event, || forward::cuEventQuery(event))
 }
 
 pub fn cuEventSynchronize(event: Event) -> Result {
-    synchronize(Settled::NOTHING, || forward::cuEventSynchronize(event))
+    await_event(event, || forward::cuEventSynchronize(event))
 }

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use super::Mirror;
 use super::mirror::{pull, push};
 use super::replica::Part;
+use super::settled::{LastRecord, Queued, Reach, Settled};
 use crate::session::Session;
 use crate::thread;
 
@@ -20,35 +21,8 @@ use crate::thread;
 struct InFlight {
     mirror: Arc<Mirror>,
     part: Range<u64>,
-    stream: Stream,
-    context: Context,
-    /// When work on it was last queued.
-    time: u64,
-}
-
-/// The work that a wait has shown to be over.
-#[derive(Clone, Copy)]
-pub struct Settled {
-    /// Null for the whole context.
-    stream: Stream,
-    context: Context,
-    before: u64,
-}
-
-impl Settled {
-    pub const NOTHING: Self = Self {
-        stream: Stream::NULL,
-        context: Context::NULL,
-        before: 0,
-    };
-
-    fn covers(&self, work: &InFlight) -> bool {
-        // Each thread has its own per-thread stream, so that name proves nothing.
-        let same_stream = self.stream == work.stream && self.stream != Stream::PER_THREAD;
-        work.time < self.before
-            && self.context == work.context
-            && (self.stream.is_null() || same_stream)
-    }
+    /// The last work on it.
+    queued: Queued,
 }
 
 #[derive(Default)]
@@ -75,6 +49,7 @@ pub struct Mirrors {
     any: AtomicBool,
     clock: AtomicU64,
     watched: Mutex<Watched>,
+    pub last_record: LastRecord,
 }
 
 impl Mirrors {
@@ -142,39 +117,47 @@ impl Mirrors {
         self.before_submit(session)?;
         for (mirror, part) in parts.clone() {
             push(session, [(&**mirror, part.clone())].into_iter())?;
-            self.note(mirror, part, stream, u64::MAX);
+            self.note(session, mirror, part, stream, u64::MAX);
         }
         let outcome = submit();
         // Only a wait that begins from here on proves the work to be over.
-        parts.for_each(|(mirror, part)| {
-            self.note(
-                mirror,
-                part,
-                stream,
-                self.clock.fetch_add(1, Ordering::SeqCst),
-            )
-        });
+        for (mirror, part) in parts {
+            let time = self.clock.fetch_add(1, Ordering::SeqCst);
+            self.note(session, mirror, part, stream, time);
+        }
         outcome
     }
 
-    fn note(&self, mirror: &Arc<Mirror>, part: Range<u64>, stream: Stream, time: u64) {
-        let (stream, context) = (stream.or(Stream::LEGACY), thread::context());
+    fn note(
+        &self,
+        session: &Session,
+        mirror: &Arc<Mirror>,
+        part: Range<u64>,
+        stream: Stream,
+        time: u64,
+    ) {
+        let owner = session.registry.read().stream_context(stream);
+        let queued = Queued {
+            stream: stream.or(Stream::LEGACY),
+            context: owner.unwrap_or(thread::context()),
+            time,
+        };
         let is_same = |work: &&mut InFlight| {
-            Arc::ptr_eq(&work.mirror, mirror) && (work.stream, work.context) == (stream, context)
+            let Queued {
+                stream, context, ..
+            } = work.queued;
+            Arc::ptr_eq(&work.mirror, mirror)
+                && (stream, context) == (queued.stream, queued.context)
         };
         self.change(|watched| match watched.in_flight.iter_mut().find(is_same) {
             Some(work) => {
-                (work.part, work.time) = (
-                    work.part.start.min(part.start)..work.part.end.max(part.end),
-                    time,
-                )
+                work.part = work.part.start.min(part.start)..work.part.end.max(part.end);
+                work.queued = queued;
             }
             None => watched.in_flight.push(InFlight {
                 mirror: Arc::clone(mirror),
                 part,
-                stream,
-                context,
-                time,
+                queued,
             }),
         });
     }
@@ -188,23 +171,31 @@ impl Mirrors {
         self.watched.lock().in_flight.iter().any(is_rival)
     }
 
+    #[inline]
+    fn settling(&self, reach: Reach) -> Settled {
+        let before = self.clock.load(Ordering::SeqCst);
+        Settled { reach, before }
+    }
+
     /// What a wait for `stream` that begins now will settle.
     #[inline]
     pub fn settling_stream(&self, stream: Stream) -> Settled {
-        Settled {
-            stream: stream.or(Stream::LEGACY),
-            ..self.settling_context(thread::context())
-        }
+        self.settling(Reach::Stream(stream.or(Stream::LEGACY), thread::context()))
     }
 
     /// What a wait for `context` that begins now will settle.
     #[inline]
     pub fn settling_context(&self, context: Context) -> Settled {
-        Settled {
-            stream: Stream::NULL,
-            context,
-            before: self.clock.load(Ordering::SeqCst),
-        }
+        self.settling(Reach::Context(context))
+    }
+
+    /// What a wait will settle for an event that is now recorded in `stream`, if anything.
+    #[inline]
+    pub fn settling_event(&self, stream: Stream) -> Option<Settled> {
+        (!self.is_idle()).then(|| match stream.or(Stream::LEGACY) {
+            Stream::LEGACY => self.settling(Reach::Blocking(thread::context())),
+            _ => self.settling_stream(stream),
+        })
     }
 
     /// Brings back all that the device has written so far: events can make one stream's wait cover
@@ -216,7 +207,9 @@ impl Mirrors {
         }
         self.change(|watched| {
             pull(session, watched.parts())?;
-            watched.in_flight.retain(|work| !settled.covers(work));
+            watched
+                .in_flight
+                .retain(|work| !settled.covers(work.queued));
             Ok(())
         })
     }

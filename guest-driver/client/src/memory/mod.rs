@@ -18,6 +18,7 @@ mod mirrors;
 mod presence;
 mod reading;
 mod replica;
+mod settled;
 mod space;
 
 pub use advice::Advice;
@@ -26,8 +27,9 @@ pub use graphs::GraphMirrors;
 pub use host::{HostRegions, Region, RegionKind};
 use margay_abi::Result;
 pub use mirror::Mirror;
-pub use mirrors::{Mirrors, Settled};
+pub use mirrors::Mirrors;
 pub use presence::{host_addresses, name, spread_regions};
+pub use settled::Settled;
 pub use space::{Block, Space};
 
 use crate::session::session;

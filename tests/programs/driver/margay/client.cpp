@@ -49,6 +49,25 @@ CASE(retain_between_queries) {
     }
 }
 
+// A remote device mirrors the pinned side of a 2D copy.
+CASE(events_behind_mirrored_copies) {
+    start();
+    CUevent event = new_event();
+    CUstream stream = new_stream(CU_STREAM_DEFAULT);
+    CUDA_MEMCPY2D copy = {};
+    copy.srcMemoryType = CU_MEMORYTYPE_DEVICE, copy.dstMemoryType = CU_MEMORYTYPE_HOST;
+    copy.WidthInBytes = copy.srcPitch = copy.dstPitch = 4, copy.Height = 1;
+    CHECK(cuMemAllocHost(&copy.dstHost, 4));
+    uint32_t value = 0;
+    for (CUstream recorded : {stream, (CUstream) nullptr}) {
+        copy.srcDevice = new_word(++value);
+        CHECK(cuMemcpy2DAsync(&copy, stream));
+        CHECK(cuEventRecord(event, recorded));
+        for (int i = 0; i < 2; i++) CHECK(cuEventSynchronize(event));
+        EXPECT_EQ(*(uint32_t *)copy.dstHost, value);
+    }
+}
+
 CASE(the_driver_dies_in_a_call) {
     start();
     CUstream held = new_stream();
