@@ -43,14 +43,21 @@ pub fn check() -> Result<()> {
         create.args(["create", "-f", "qcow2", "-F", "raw", "-b"]);
         output(create.arg(image.folder().join("disk")).arg(overlay))?;
     }
-    let alone = "-m 4G";
-    boot(GUEST, "guest-install", &[&guest, &test], alone, &work)?;
-    boot(HOST, "host", &[&host, &test, &guest], alone, &work)?;
+    boot(
+        GUEST,
+        "guest-install",
+        &[&guest, &test],
+        "-m 4G -smp 2",
+        &work,
+    )?;
+    // With two emulated processors, the host's kernel can lock up once its own guest runs.
+    boot(HOST, "host", &[&host, &test, &guest], "-m 4G -smp 1", &work)?;
 
     let (_backend, socket) = Server::start("backend")?;
     let mut attach = Command::new(Dist::find()?.margay());
     let device = output(attach.args(["attach", "qemu", "--socket-path"]).arg(socket))?;
-    boot(GUEST, "guest-use", &[&guest, &test], &device, &work)
+    let options = format!("-smp 2 {device}");
+    boot(GUEST, "guest-use", &[&guest, &test], &options, &work)
 }
 
 /// The disk with the scripts and all that they use.
@@ -93,7 +100,7 @@ fn boot(image: Image, stage: &str, disks: &[&Path], options: &str, work: &Path) 
     let mut qemu = Command::new("timeout");
     qemu.args(["--foreground", LIMIT, "qemu-system-x86_64"]);
     qemu.args(["-accel", "tcg", "-cpu", CPU]);
-    qemu.args(["-machine", "q35", "-smp", "2", "-nodefaults"]);
+    qemu.args(["-machine", "q35", "-nodefaults"]);
     qemu.args(options.split_whitespace().filter(|word| *word != "\\"));
     qemu.args(["-display", "none", "-no-reboot"]);
     qemu.arg("-kernel").arg(image.folder().join("kernel"));
