@@ -8,7 +8,7 @@ use super::contexts::synchronize;
 use super::peers::is_foreign;
 use super::{cuStreamIsCapturing, given, require};
 use crate::call::{Wait, mint};
-use crate::memory::{Settled, before_submit};
+use crate::memory::before_submit;
 use crate::route::site_of_stream;
 use crate::session::session;
 use crate::{callbacks, couriers, forward, thread};
@@ -209,8 +209,8 @@ pub fn cuEventRecordWithFlags(event: Event, stream: Stream, flags: u32) -> Resul
     let may_be_captured = !registry.captures.is_empty();
     drop(registry);
     let is_plain = is_valid && !may_be_captured;
-    let settled = session.mirrors.settling_event(stream).filter(|_| is_plain);
-    session.mirrors.last_record.record(event, settled, || {
+    let behind = is_plain.then_some(stream);
+    session.mirrors.record_event(event, behind, || {
         forward::cuEventRecordWithFlags(Wait::unless(is_valid), event, stream, flags)
     })?;
     if is_plain {
@@ -233,17 +233,7 @@ pub fn cuEventRecordWithFlags(event: Event, stream: Stream, flags: u32) -> Resul
 /// Runs `call`, which succeeds if the event has happened.
 fn await_event(event: Event, call: impl FnOnce() -> Result) -> Result {
     let session = session()?;
-    synchronize(|| {
-        if session.mirrors.is_idle() {
-            return call().and(Ok(Settled::NOTHING));
-        }
-        let settled = session.mirrors.last_record.wait(event, call)?;
-        // A graph may have recorded it again, behind other work.
-        match session.registry.read().has_graph_events {
-            true => Ok(Settled::NOTHING),
-            false => Ok(settled),
-        }
-    })
+    synchronize(|| session.mirrors.await_event(session, event, call))
 }
 
 pub fn cuEventQuery(event: Event) -> Result {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use margay_abi::{Context, Result, Stream};
+use margay_abi::{Context, Event, Result, Stream};
 use parking_lot::Mutex;
 
 use super::Mirror;
@@ -49,7 +49,7 @@ pub struct Mirrors {
     any: AtomicBool,
     clock: AtomicU64,
     watched: Mutex<Watched>,
-    pub last_record: LastRecord,
+    last_record: LastRecord,
 }
 
 impl Mirrors {
@@ -115,33 +115,29 @@ impl Mirrors {
         submit: impl FnOnce() -> Result,
     ) -> Result {
         self.before_submit(session)?;
+        if parts.clone().next().is_none() {
+            return submit();
+        }
+        let owner = session.registry.read().stream_context(stream);
+        let unfinished = Queued {
+            stream: stream.or(Stream::LEGACY),
+            context: owner.unwrap_or(thread::context()),
+            time: u64::MAX,
+        };
         for (mirror, part) in parts.clone() {
             push(session, [(&**mirror, part.clone())].into_iter())?;
-            self.note(session, mirror, part, stream, u64::MAX);
+            self.note(mirror, part, unfinished);
         }
         let outcome = submit();
         // Only a wait that begins from here on proves the work to be over.
         for (mirror, part) in parts {
             let time = self.clock.fetch_add(1, Ordering::SeqCst);
-            self.note(session, mirror, part, stream, time);
+            self.note(mirror, part, Queued { time, ..unfinished });
         }
         outcome
     }
 
-    fn note(
-        &self,
-        session: &Session,
-        mirror: &Arc<Mirror>,
-        part: Range<u64>,
-        stream: Stream,
-        time: u64,
-    ) {
-        let owner = session.registry.read().stream_context(stream);
-        let queued = Queued {
-            stream: stream.or(Stream::LEGACY),
-            context: owner.unwrap_or(thread::context()),
-            time,
-        };
+    fn note(&self, mirror: &Arc<Mirror>, part: Range<u64>, queued: Queued) {
         let is_same = |work: &&mut InFlight| {
             let Queued {
                 stream, context, ..
@@ -189,13 +185,40 @@ impl Mirrors {
         self.settling(Reach::Context(context))
     }
 
-    /// What a wait will settle for an event that is now recorded in `stream`, if anything.
+    /// Runs `call`, which records `event`. A `stream` is given if the event is then sure to be
+    /// behind that stream's work.
     #[inline]
-    pub fn settling_event(&self, stream: Stream) -> Option<Settled> {
-        (!self.is_idle()).then(|| match stream.or(Stream::LEGACY) {
+    pub fn record_event(
+        &self,
+        event: Event,
+        stream: Option<Stream>,
+        call: impl FnOnce() -> Result,
+    ) -> Result {
+        let settling = |stream: Stream| match stream.or(Stream::LEGACY) {
             Stream::LEGACY => self.settling(Reach::Blocking(thread::context())),
             _ => self.settling_stream(stream),
-        })
+        };
+        let settled = stream.filter(|_| !self.is_idle()).map(settling);
+        self.last_record.record(event, settled, call)
+    }
+
+    /// Runs `call`, which succeeds if `event` has happened, and says what that has settled.
+    #[inline]
+    pub fn await_event(
+        &self,
+        session: &Session,
+        event: Event,
+        call: impl FnOnce() -> Result,
+    ) -> Result<Settled> {
+        if self.is_idle() {
+            return call().and(Ok(Settled::NOTHING));
+        }
+        let settled = self.last_record.wait(event, call)?;
+        // A graph may have recorded it again, behind other work.
+        match session.registry.read().has_graph_events {
+            true => Ok(Settled::NOTHING),
+            false => Ok(settled),
+        }
     }
 
     /// Brings back all that the device has written so far: events can make one stream's wait cover

@@ -63,7 +63,7 @@ struct Record {
 /// The work behind which an event was last recorded. It counts only until the next record of any
 /// event, which is enough for the usual record and wait, and takes no lock while nothing is known.
 #[derive(Default)]
-pub struct LastRecord {
+pub(super) struct LastRecord {
     begun: AtomicU64,
     ended: AtomicU64,
     noted: Mutex<Option<Record>>,
