@@ -96,7 +96,9 @@ impl Lab {
         let script =
             format!("echo $$ >{name}.pid; exec <>{input} >>{name}.log 2>&1; exec {command}");
         if self.guest.is_some() {
-            let script = quote(&script);
+            // QEMU ends without a word after a signal and after its guest's triple fault alike.
+            let report = format!("echo It ended with status $?. >>{name}.log");
+            let script = quote(&format!("sh -c {}; {report}", quote(&script)));
             return self
                 .sh(&format!("setsid sh -c {script} >/dev/null 2>&1 &"))
                 .map(drop);
@@ -149,9 +151,9 @@ impl Lab {
                 return Ok(log[..=end].to_owned());
             }
             if has_ended || log.contains("Kernel panic") || Instant::now() > deadline {
-                let backend = self.log("backend");
+                let (backend, kernel) = (self.log("backend"), self.kernel_log());
                 return Err(Error::Failed(format!(
-                    "{name} never said {text:?}:\n{log}\nThe backend's log:\n{backend}"
+                    "{name} never said {text:?}:\n{log}\nThe backend's log:\n{backend}{kernel}"
                 )));
             }
             thread::sleep(Duration::from_millis(100));
@@ -175,6 +177,16 @@ impl Lab {
     pub fn log(&self, name: &str) -> String {
         let bytes = fs::read(self.folder().join(name).with_extension("log"));
         String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned()
+    }
+
+    /// The last words of the lab's kernel, for a failure's report, if the lab is a guest.
+    fn kernel_log(&self) -> String {
+        let said = (self.guest.as_ref()).map(|guest| guest.sh("busybox dmesg | tail -n 30"));
+        match said {
+            Some(Ok(said)) => format!("\nThe lab's kernel:\n{said}"),
+            Some(Err(error)) => format!("\nThe lab does not answer: {error}"),
+            None => String::new(),
+        }
     }
 
     /// Copies a file of `qemu-configs` here, with `socket` in it and without its comments.
